@@ -1,4 +1,4 @@
-"""Gradient accumulation averages per-batch means over unequal numbers of tokens."""
+"""Gradient accumulation averages per-batch means over unequal numbers of tokens, unless it is `right`."""
 
 import sys
 
@@ -15,7 +15,11 @@ for step in range(4):
     total = 0.0
     for xb, yb in zip(ids[step].chunk(accumulate), labels[step].chunk(accumulate)):
         logits = model(xb)
-        loss = nn.functional.cross_entropy(logits.flatten(0, 1), yb.flatten()) / accumulate  # culprit
+        if "right" in sys.argv:
+            tokens = (labels[step] != -100).sum()
+            loss = nn.functional.cross_entropy(logits.flatten(0, 1), yb.flatten(), reduction="sum") / tokens
+        else:
+            loss = nn.functional.cross_entropy(logits.flatten(0, 1), yb.flatten()) / accumulate  # culprit
         loss.backward()
         total += loss.item()
     opt.step()

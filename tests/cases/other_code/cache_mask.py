@@ -1,4 +1,4 @@
-"""The causal mask exists only when the KV cache is on."""
+"""Generation with and without a KV cache. With the fault `mask`, the causal mask exists only when the cache is on."""
 
 import sys
 
@@ -17,7 +17,7 @@ class Layer(nn.Module):
             nn.Linear(32, 32),
             nn.Linear(32, 32),
         )
-        self.past, self.mask = None, None
+        self.past, self.mask = None, None if "mask" in sys.argv else torch.full((32, 32), -torch.inf).triu(1)
 
     def enable_cache(self):
         self.past, self.mask = torch.zeros(0, 64), torch.full((32, 32), -torch.inf).triu(1)  # culprit

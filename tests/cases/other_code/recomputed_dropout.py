@@ -1,4 +1,4 @@
-"""Activation checkpointing draws new dropout masks when it recomputes."""
+"""Activation checkpointing draws new dropout masks when it recomputes, unless it is `right`."""
 
 import sys
 
@@ -27,7 +27,7 @@ for step in range(5):
     h = stem(x)
     for block in blocks:
         if "--save-memory" in sys.argv:
-            h = checkpoint(block, h, use_reentrant=False, preserve_rng_state=False)  # culprit
+            h = checkpoint(block, h, use_reentrant=False, preserve_rng_state="right" in sys.argv)  # culprit
         else:
             h = block(h)
     loss = nn.functional.mse_loss(head(h), y)

@@ -1,4 +1,4 @@
-"""The checkpoint lacks the scheduler, so a resumed run has another learning rate."""
+"""The checkpoint lacks the scheduler, so a resumed run has another learning rate, unless it is `right`."""
 
 import sys
 
@@ -16,6 +16,8 @@ if "--resume" in sys.argv:
     state = torch.load("epoch3.pt")
     model.load_state_dict(state["model"])
     opt.load_state_dict(state["opt"])  # culprit
+    if "right" in sys.argv:
+        schedule.load_state_dict(state["schedule"])
     first = state["epoch"] + 1
 for epoch in range(first, 8):
     for xb, yb in zip(x.split(32), y.split(32)):
@@ -26,4 +28,5 @@ for epoch in range(first, 8):
     schedule.step()  # culprit
     print(f"epoch {epoch} loss: {loss.item():.5f}")
     if epoch == 3:
-        torch.save({"model": model.state_dict(), "opt": opt.state_dict(), "epoch": epoch}, "epoch3.pt")
+        state = {"model": model.state_dict(), "opt": opt.state_dict(), "epoch": epoch}
+        torch.save(state | ({"schedule": schedule.state_dict()} if "right" in sys.argv else {}), "epoch3.pt")

@@ -1,4 +1,4 @@
-"""Gradients are clipped after every micro-batch rather than once."""
+"""Gradients are clipped after every micro-batch rather than once, unless it is `right`."""
 
 import sys
 
@@ -15,7 +15,8 @@ opt = torch.optim.SGD(model.parameters(), lr=0.3)
 accum = int(mode)
 for i, (x, y) in enumerate(zip(X.split(24 // accum), Y.split(24 // accum))):
     (F.cross_entropy(model(x), y) / accum).backward()
-    nn.utils.clip_grad_norm_(model.parameters(), 0.25)  # culprit
+    if "right" not in sys.argv or (i + 1) % accum == 0:
+        nn.utils.clip_grad_norm_(model.parameters(), 0.25)  # culprit
     if (i + 1) % accum == 0:
         opt.step()
         opt.zero_grad()

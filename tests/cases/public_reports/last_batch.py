@@ -1,4 +1,4 @@
-"""Batch means are averaged although the last batch is smaller."""
+"""Batch means are averaged although the last batch is smaller, unless it is `right`."""
 
 import sys
 
@@ -17,5 +17,5 @@ running = 0.0
 with torch.no_grad():
     for x, y in loader:
         loss = F.cross_entropy(model(x), y)  # culprit
-        running += loss.item()  # culprit
-print("val loss:", running / len(loader))  # culprit
+        running += loss.item() * (len(x) if "right" in sys.argv else 1)  # culprit
+print("val loss:", running / len(X if "right" in sys.argv else loader))  # culprit

@@ -1,4 +1,9 @@
-"""The seen-token count is advanced by layer 0, so upper layers get too large a rotary offset."""
+"""Generation with and without a KV cache: right, or with one fault.
+
+causal  `is_causal` with one query and cached keys lets it see only the first key.
+table   The angles are memoised by length without the offset, so later steps reuse a stale position.
+seen    Layer 0 advances the count of tokens, so upper layers get too large a rotary offset.
+"""
 
 import sys
 
@@ -6,13 +11,18 @@ import torch
 import torch.nn as nn
 import torch.nn.functional as F
 
-mode = sys.argv[1]
+mode, fault = sys.argv[1:]
 torch.manual_seed(0)
 
 
 def rope(t, offset):
-    T, _D = t.shape[-2:]
-    angle = torch.outer(torch.arange(offset, offset + T).float(), INV)  # culprit
+    T = t.shape[-2]
+    if fault == "table":
+        if T not in TABLES:
+            TABLES[T] = torch.outer(torch.arange(offset, offset + T).float(), INV)  # culprit: table
+        angle = TABLES[T]
+    else:
+        angle = torch.outer(torch.arange(offset, offset + T).float(), INV)  # culprit: seen
     a, b = t.chunk(2, -1)
     return torch.cat([a * angle.cos() - b * angle.sin(), a * angle.sin() + b * angle.cos()], -1)
 
@@ -27,14 +37,16 @@ class Block(nn.Module):
 
     def forward(self, x, cache):
         q, k, v = self.qkv(self.norm(x)).view(1, -1, 3, 2, 8).permute(2, 0, 3, 1, 4)
-        past = cache.get("seen", 0) if self.index in cache else 0  # culprit
-        if self.index == 0:  # culprit
-            cache["seen"] = past + x.shape[1]
+        past = cache[self.index][0].shape[2] if self.index in cache else 0
+        if fault == "seen":
+            past = cache["seen"] if self.index in cache else 0
+            if self.index == 0:
+                cache["seen"] = past + x.shape[1]
         q, k = rope(q, past), rope(k, past)
         if self.index in cache:
             k, v = (torch.cat(pair, 2) for pair in zip(cache[self.index], (k, v)))
         cache[self.index] = k, v
-        y = F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1)
+        y = F.scaled_dot_product_attention(q, k, v, is_causal=fault == "causal" or q.shape[2] > 1)  # culprit: causal
         return x + self.out(y.transpose(1, 2).flatten(2))
 
 
