@@ -4,14 +4,15 @@ from samebits.analysis.pair import Analysis
 from samebits.analysis.report import Result
 from samebits.analysis.trace.trace import Trace
 from samebits.analysis.verdict import Ground, limit_of
+from samebits.recording.records import NO_STEPS
 from samebits.reports.wording import counted, described, figure, listed
 
 
 def summary(analysis: Analysis, results: list[Result]) -> str:
-    graph, outcome, (_, ground, trace) = analysis.graph, analysis.outcome, analysis.verdict
+    graph, outcome, (ground, trace) = analysis.graph, analysis.outcome, analysis.verdict
     worst = described(results[0]) if results else "the results are equal"
     if trace is not None:
-        return _why_incomplete(ground, trace)
+        return why_incomplete(ground, trace)
     match ground:
         case Ground.RESULT_CHANGED:
             return worst + (f" (and {counted(outcome.changed - 1, 'more result')})" if outcome.changed > 1 else "")
@@ -38,9 +39,11 @@ def summary(analysis: Analysis, results: list[Result]) -> str:
     return "the runs have no result that can be compared"
 
 
-def _why_incomplete(ground: Ground, trace: Trace) -> str:
+def why_incomplete(ground: Ground, trace: Trace) -> str:
     label = trace.label
     return {
+        Ground.NOT_LIGHT: f"only the printed output was compared: {label} has no steps. Record both runs the same way",
+        Ground.NO_STEPS: f"{label} holds no steps: {NO_STEPS}",
         Ground.NO_OPERATIONS: f"{label} holds no operations",
         Ground.CUT_SHORT: f"no divergence up to where {label} is cut short",
         Ground.FAILED: f"no divergence up to where {label} failed with exit status {trace.job.failing_status}",

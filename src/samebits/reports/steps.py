@@ -10,14 +10,16 @@ import numpy as np
 
 from samebits.analysis.report import Finding, FindingSide, Report, Result, StepPoint
 from samebits.analysis.steps.culprits import Culprits
-from samebits.analysis.steps.pair import ProcessComparison, StepAnalysis, StepGround
+from samebits.analysis.steps.pair import ProcessComparison, StepAnalysis
 from samebits.analysis.steps.parting import Jump, Quantity, growth
 from samebits.analysis.steps.results import Change, ShownForm
+from samebits.analysis.verdict import Ground
 from samebits.numerics import GROSS
 from samebits.quoting import command_line
-from samebits.recording.records import LIBRARY_FOLDER, NO_STEPS, STEP, Header, Site
+from samebits.recording.records import LIBRARY_FOLDER, STEP, Header, Site
 from samebits.reports import remarks
 from samebits.reports.composition import compose
+from samebits.reports.headline import why_incomplete
 from samebits.reports.wording import counted, described, figure, listed, place, told_apart
 
 _MOST_RESULTS = 50
@@ -48,13 +50,13 @@ class _Words(NamedTuple):
 def compose_steps(found: StepAnalysis) -> Report:
     labels, outcome = (found.a.label, found.b.label), found.outcome
     results = [_result(found, change) for change in outcome.changes[:_MOST_RESULTS]]
-    report = Report(found.ground.verdict, "", labels, unseen=_unseen(found), results=results)
+    report = Report(found.verdict.word, "", labels, unseen=_unseen(found), results=results)
     report.operations = len(found.a.recording), len(found.b.recording)
     if found.comparisons:
         _add_steps(report, found, found.comparisons[0])
     if found.detail is not None:
         _add_detail(report, found, compose(found.detail))
-    if not report.findings and found.ground is StepGround.RESULT_CHANGED and found.comparisons:
+    if not report.findings and found.verdict.ground is Ground.RESULT_CHANGED and found.comparisons:
         report.findings = [_after_the_steps(results[0])]
     report.machines = remarks.machines(found.a, found.b, report.findings)
     report.summary = _summary(found, report)
@@ -68,7 +70,7 @@ def _add_steps(report: Report, found: StepAnalysis, comparison: ProcessCompariso
         report.parts_at_step = comparison.step_at(parting.fault.row)
         report.findings = [_finding(found, _of_fault(found, parting.fault, found.culprits), parting.fault.moved)]
     elif parting.first_row is not None and (
-        parting.beyond_row is not None or found.ground is not StepGround.RESULT_CHANGED
+        parting.beyond_row is not None or found.verdict.ground is not Ground.RESULT_CHANGED
     ):
         if parting.beyond_row is not None and is_diverged:
             report.parts_at_step = comparison.step_at(parting.beyond_row)
@@ -365,36 +367,26 @@ def _result(found: StepAnalysis, change: Change) -> Result:
 def _summary(found: StepAnalysis, report: Report) -> str:
     worst = described(report.results[0]) if report.results else "the results are equal"
     parting = "" if report.parts_at_step is None else f"; the runs part at step {report.parts_at_step}"
-    label = found.about.label if found.about else ""
-    match found.ground:
-        case StepGround.RESULT_CHANGED:
+    if found.verdict.trace is not None:
+        return why_incomplete(found.verdict.ground, found.verdict.trace)
+    match found.verdict.ground:
+        case Ground.RESULT_CHANGED:
             is_growth = parting and all(finding.cause == "rounding" for finding in report.findings)
             return worst + parting + (", by the growth of rounding" if is_growth else "")
-        case StepGround.OTHER_LENGTH:
+        case Ground.OTHER_LENGTH:
             a, b, *_ = next(each for each in found.comparisons if each.a.length != each.b.length)
             here, there = (a.first + b.first + run.length for run in (a, b))
             return f"{found.a.label} ends after {counted(here, 'step')}, {found.b.label} after {there:,}{parting}"
-        case StepGround.OTHER_RESULTS:
+        case Ground.OTHER_RESULTS:
             return f"the runs do not produce the same set of results{parting}"
-        case StepGround.FAULT:
+        case Ground.FAULT_IN_RESULTS:
             return f"{worst}{', within tolerance' * bool(report.results)}, but more than rounding differs{parting}"
-        case StepGround.NOT_LIGHT:
-            return f"only the printed output was compared: {label} has no steps. Record both runs the same way"
-        case StepGround.NO_STEPS:
-            return f"{label} holds no steps: {NO_STEPS}"
-        case StepGround.CUT_SHORT:
-            return f"no divergence up to where {label} is cut short"
-        case StepGround.FAILED:
-            status = found.about and found.about.job.failing_status
-            return f"no divergence up to where {label} failed with exit status {status}"
-        case StepGround.UNFOLLOWED_CHILD:
-            return f"no divergence was recorded, but a child process of {label} could not be followed"
-        case StepGround.NOT_COMPARABLE:
+        case Ground.OTHER_PARAMETERS:
             return (
                 "no divergence was found, but the runs train other parameters or shards, or some steps have no digest"
             )
     count = counted(len(found.comparisons[0].series), "step")
-    if found.ground is StepGround.SAME_BITS:
+    if found.verdict.ground is Ground.SAME_BITS:
         return f"the digests of all {count}{_start(found)} have the same bits{_scope(found)}"
     within = f"within the tolerance of {figure(found.tolerance)}"
     return f"{worst}, {within}, after {count}{_start(found)}{_scope(found)}"

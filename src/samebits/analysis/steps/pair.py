@@ -1,8 +1,7 @@
 """The pipeline for two recordings of steps. `reports/steps.py` puts the outcome into words."""
 
 import dataclasses
-import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,32 +18,11 @@ from samebits.analysis.steps.runs import Run, paired_runs, trainers
 from samebits.analysis.steps.series import RECENT, Series, measure
 from samebits.analysis.steps.window import analyse_window, shared_window
 from samebits.analysis.trace.trace import Trace
+from samebits.analysis.verdict import UNFINISHED, Ground, RunTests, Verdict, first_that_holds
 from samebits.numerics import CLEAR, GROSS, tolerance_for
 from samebits.recording.dtypes import FLOAT32_UNIT, element_type
-from samebits.recording.records import UNFOLLOWED_CHILD
 
 _LAST = 5  # steps, of which one or two may have a flipped unit
-
-
-class StepGround(enum.Enum):
-    """Why a verdict is given. The first that holds decides."""
-
-    RESULT_CHANGED = enum.auto(), "diverged"
-    OTHER_LENGTH = enum.auto(), "diverged"
-    OTHER_RESULTS = enum.auto(), "diverged"
-    FAULT = enum.auto(), "diverged"
-    NOT_LIGHT = enum.auto(), "incomplete"
-    NO_STEPS = enum.auto(), "incomplete"
-    CUT_SHORT = enum.auto(), "incomplete"
-    FAILED = enum.auto(), "incomplete"
-    UNFOLLOWED_CHILD = enum.auto(), "incomplete"
-    NOT_COMPARABLE = enum.auto(), "incomplete"
-    WITHIN_TOLERANCE = enum.auto(), "rounding"
-    SAME_BITS = enum.auto(), "identical"
-
-    @property
-    def verdict(self) -> str:
-        return self.value[1]
 
 
 class ProcessComparison(NamedTuple):
@@ -78,8 +56,7 @@ class StepAnalysis:
     window: range | None = None  # as places in the comparison
     detail: Analysis | None = None
     second_look: range | None = None  # likewise
-    ground: StepGround = StepGround.SAME_BITS
-    about: Trace | None = None  # the run that the ground is about
+    verdict: Verdict = field(init=False)
 
     @property
     def fault(self) -> Jump | None:
@@ -107,7 +84,7 @@ def analyse_steps(
             _add_results(found, tolerance is not None, ignore)
         if found.comparisons:
             _look_closer(found, None if metric else tolerance)
-    found.ground, found.about = _decide(found, bool(of_metric), tolerance is not None)
+    found.verdict = _decide(found, bool(of_metric), tolerance is not None)
     return found
 
 
@@ -182,39 +159,38 @@ def _look_closer(found: StepAnalysis, tolerance: float | None) -> None:
         found.second_look = None
 
 
-def _decide(found: StepAnalysis, has_metric: bool, has_tolerance: bool) -> tuple[StepGround, Trace | None]:
+def _decide(found: StepAnalysis, has_metric: bool, has_tolerance: bool) -> Verdict:
     outcome, traces, detail = found.outcome, (found.a, found.b), found.detail
     is_partial = any(trace.recording.cut_short or trace.job.failing_status for trace in traces)
     is_resumed = any(each.first_step for each in found.comparisons)
     has_same_shape = not (is_partial or is_resumed) and len(found.a.job.ranks) == len(found.b.job.ranks)
     if any(change.has_changed for change in outcome.changes):
-        return StepGround.RESULT_CHANGED, None
+        return Verdict(Ground.RESULT_CHANGED)
     if not has_metric:
         if not is_partial and any(each.a.length != each.b.length for each in found.comparisons):
-            return StepGround.OTHER_LENGTH, None
+            return Verdict(Ground.OTHER_LENGTH)
         if has_same_shape and (outcome.lone_watched or (outcome.lone_lines and is_same_program(*traces))):
-            return StepGround.OTHER_RESULTS, None
+            return Verdict(Ground.OTHER_RESULTS)
     if not has_tolerance and (found.fault or (detail and any(each.is_fault_in_results for each in detail.findings))):
-        return StepGround.FAULT, None
-    tests: dict[StepGround, Callable[[Trace], object]] = {
-        StepGround.NOT_LIGHT: lambda trace: not trace.job.recording.header.light,
-        StepGround.CUT_SHORT: lambda trace: trace.recording.cut_short or any(p.cut_short for p in trainers(trace.job)),
-        StepGround.FAILED: lambda trace: trace.job.failing_status,
-        StepGround.NO_STEPS: lambda trace: not trainers(trace.job),
-        StepGround.UNFOLLOWED_CHILD: lambda trace: UNFOLLOWED_CHILD in trace.job.recording.unseen,
+        return Verdict(Ground.FAULT_IN_RESULTS)
+    tests: RunTests = {
+        Ground.NOT_LIGHT: lambda trace: not trace.job.recording.header.light,
+        **UNFINISHED,
+        Ground.CUT_SHORT: lambda trace: trace.recording.cut_short or any(p.cut_short for p in trainers(trace.job)),
+        Ground.NO_STEPS: lambda trace: not trainers(trace.job),
     }
-    if incomplete := next(((why, trace) for why, holds in tests.items() for trace in traces if holds(trace)), None):
+    if incomplete := first_that_holds(tests, *traces):
         return incomplete
     counts = [len(trainers(trace.job)) for trace in traces]
     is_paired = len(found.comparisons) == max(counts) or len(found.a.job.ranks) != len(found.b.job.ranks)
     if not (found.comparisons and is_paired) or any(_is_patchy(each) for each in found.comparisons):
-        return StepGround.NOT_COMPARABLE, None
+        return Verdict(Ground.OTHER_PARAMETERS)
     differs = any(each.parting.first_row is not None for each in found.comparisons)
     is_partly_compared = outcome.lone_lines or outcome.lone_watched or outcome.uncompared
     has_other_length = any(each.a.length != each.b.length for each in found.comparisons)
     if differs or is_partly_compared or has_other_length or any(change.distance for change in outcome.changes):
-        return StepGround.WITHIN_TOLERANCE, None
-    return StepGround.WITHIN_TOLERANCE if detail and detail.graph.differences else StepGround.SAME_BITS, None
+        return Verdict(Ground.WITHIN_TOLERANCE)
+    return Verdict(Ground.WITHIN_TOLERANCE if detail and detail.graph.differences else Ground.SAME_BITS)
 
 
 def _is_patchy(comparison: ProcessComparison) -> bool:
