@@ -14,7 +14,7 @@ from samebits.capture.written import pickling
 from samebits.intercept import internals
 from samebits.intercept.imports import once_imported
 from samebits.intercept.mode import active_layers
-from samebits.intercept.patches import Shared, wrapped
+from samebits.intercept.patches import Shared, subscribed, wrapped
 from samebits.intercept.sites import current_site
 from samebits.recording.dtypes import element_type
 from samebits.recording.fingerprint import fingerprint_of_array
@@ -146,11 +146,5 @@ def _all_hooked() -> Iterator[None]:
 _HOOKS = Shared(_all_hooked)
 
 
-@contextlib.contextmanager
-def watching_saves(listener: Callable[[torch.Tensor, str], None]) -> Iterator[None]:
-    _listeners.append(listener)
-    try:
-        with _HOOKS:
-            yield
-    finally:
-        _listeners.remove(listener)
+def watching_saves(listener: Callable[[torch.Tensor, str], None]) -> contextlib.AbstractContextManager[None]:
+    return subscribed(listener, _listeners, _HOOKS)

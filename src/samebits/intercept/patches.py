@@ -9,8 +9,9 @@ import types
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
+_Listener = TypeVar("_Listener")
 _INHERITED = object()
 # Wrappers whose block has ended under a later wrapper, and what each replaced. They go when that one does.
 _spent: dict[int, tuple[Callable[..., Any], Any]] = {}
@@ -109,6 +110,17 @@ class Shared:
             self._users -= 1
             if not self._users:
                 self._undo.close()
+
+
+@contextlib.contextmanager
+def subscribed(listener: _Listener, listeners: list[_Listener], hooks: Shared) -> Iterator[None]:
+    """Within the block the hooks are in place, and this is among the listeners that they call."""
+    listeners.append(listener)
+    try:
+        with hooks:
+            yield
+    finally:
+        listeners.remove(listener)
 
 
 _shared: weakref.WeakSet[Shared] = weakref.WeakSet()

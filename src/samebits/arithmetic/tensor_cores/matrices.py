@@ -1,8 +1,6 @@
 """One batch of matrix products on tensor cores, by the fast form if it can be had."""
 
-import functools
 import math
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,12 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samebits.arithmetic.exact.primitives.jit import in_parallel
+from samebits.arithmetic.exact.primitives.jit import in_parallel, load
 from samebits.arithmetic.gpus import Adder
 from samebits.arithmetic.tensor_cores import rule as plain
 from samebits.arithmetic.tensor_cores.rule import Array, Rule
 from samebits.arithmetic.tf32 import round_to_tf32
-from samebits.intercept.patches import is_math_wrapped
 
 FORMATS = {
     torch.float32: "tf32",
@@ -32,18 +29,7 @@ _SMALL_OPERAND = 2.0**-24
 
 
 def fast_form() -> Any:
-    return None if is_math_wrapped() else _imported()
-
-
-@functools.cache
-def _imported() -> Any:
-    if os.environ.get("NUMBA_DISABLE_JIT", "0") != "0":
-        return None
-    try:
-        from samebits.arithmetic.tensor_cores import kernel
-    except (ImportError, OSError):
-        return None
-    return kernel
+    return load("samebits.arithmetic.tensor_cores.kernel")
 
 
 def multiply(

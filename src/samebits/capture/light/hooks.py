@@ -12,7 +12,7 @@ import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from samebits.intercept import internals
-from samebits.intercept.patches import Shared, wrapped
+from samebits.intercept.patches import Shared, subscribed, wrapped
 
 
 class Listener(Protocol):
@@ -44,14 +44,8 @@ _listeners: list[Listener] = []
 _is_compiling = torch.compiler.is_dynamo_compiling
 
 
-@contextlib.contextmanager
-def listening(listener: Listener) -> Iterator[None]:
-    _listeners.append(listener)
-    try:
-        with _HOOKS:
-            yield
-    finally:
-        _listeners.remove(listener)
+def listening(listener: Listener) -> contextlib.AbstractContextManager[None]:
+    return subscribed(listener, _listeners, _HOOKS)
 
 
 @contextlib.contextmanager

@@ -67,7 +67,7 @@ def eigh(a: Array, wants_vectors: bool = True) -> tuple[Array, Array, Array]:
         a[:, k + 1 :, k] = v
     values = a.diagonal(0, 1, 2).real.copy()
     rows = identity(values, size, size * wants_vectors)
-    failures = _iterations(a).tridiagonal_qr(values, neighbours, rows)
+    failures = _iterations(a).qr_iterations(values, neighbours, rows, None)
     order = values.argsort(1, kind="stable")
     values = np.ldexp(np.take_along_axis(values, order, 1), exponent)
     if not wants_vectors:
@@ -94,7 +94,7 @@ def svd(a: Array, wants_vectors: bool = True, is_full: bool = False) -> tuple[Ar
             _reflect_rows(a[:, k + 1 :, k + 1 :], v, right_taus[:, k])
             right_packed[:, k + 1 :, k] = v
     left, right = (identity(values, size, size * wants_vectors) for _ in range(2))
-    failures = _iterations(a).bidiagonal_qr(values, neighbours, left, right)
+    failures = _iterations(a).qr_iterations(values, neighbours, left, right)
     right *= np.where(values < 0, -1.0, 1.0)[:, :, None]
     order = (-np.abs(values)).argsort(1, kind="stable")
     values = np.ldexp(np.take_along_axis(np.abs(values), order, 1), exponent)

@@ -4,6 +4,7 @@ import array
 import contextlib
 import ctypes
 import functools
+import importlib
 import math
 import os
 import struct
@@ -29,19 +30,19 @@ _WORTH_A_TEAM = 1 << 15  # elements
 _WORTH_A_POOL_THREAD = 1 << 18
 
 
-def load() -> Any:
-    return None if is_math_wrapped() else _imported()
+def load(module: str = "samebits.arithmetic.exact.primitives.kernels") -> Any:
+    """A module that needs numba, or None if numba cannot compile it now."""
+    return None if is_math_wrapped() else _imported(module)
 
 
 @functools.cache
-def _imported() -> Any:
+def _imported(module: str) -> Any:
     if os.environ.get("NUMBA_DISABLE_JIT", "0") != "0":
         return None
     try:
-        from samebits.arithmetic.exact.primitives import kernels
+        return importlib.import_module(module)
     except (ImportError, OSError):
         return None
-    return kernels
 
 
 def kernels_for(tensor: Tensor) -> Any:

@@ -546,6 +546,14 @@ def _rotate_without_temporaries(rows, i, j, c, s):  # type: ignore[no-untyped-de
     return rotate
 
 
-for _step in ("givens", "wilkinson_shift", "tolerance_of", "last_block", "clear_row", "bidiagonal_sweep"):
+for _step in (
+    "givens",
+    "wilkinson_shift",
+    "tolerance_of",
+    "last_block",
+    "clear_row",
+    "tridiagonal_sweep",
+    "bidiagonal_sweep",
+):
     register_jitable(getattr(rotations, _step))
-tridiagonal_qr, bidiagonal_qr = _compiled()(rotations.tridiagonal_qr), _compiled()(rotations.bidiagonal_qr)
+qr_iterations = _compiled()(rotations.qr_iterations)

@@ -1,6 +1,6 @@
 """The QR iterations that make a tridiagonal or bidiagonal matrix diagonal (Golub and Van Loan, 8.3 and 8.6).
 
-The code is plain enough for numba to compile as it stands, with the same bits. Each function takes a stack of
+The code is plain enough for numba to compile as it stands, with the same bits. `qr_iterations` takes a stack of
 diagonals, the entries next to them, and matrices whose rows it rotates along. It returns, for each, whether it gave up.
 """
 
@@ -54,28 +54,18 @@ def last_block(e: Array, end: int, tolerance: float) -> tuple[int, int]:
     return start, end
 
 
-def tridiagonal_qr(diagonals: Array, neighbours: Array, vectors: Array) -> Array:
-    failures = np.ones(len(diagonals), np.int32)
-    for n in range(len(diagonals)):
-        d, e, rows = diagonals[n], neighbours[n], vectors[n]
-        tolerance, end = tolerance_of(d, e), len(d) - 1
-        for _ in range(_MOST_SWEEPS * len(d)):
-            start, end = last_block(e, end, tolerance)
-            if end == 0:
-                failures[n] = 0
-                break
-            x, bulge = d[start] - wilkinson_shift(d[end - 1], e[end - 1], d[end]), e[start]
-            for k in range(start, end):
-                c, s, r = givens(x, bulge)
-                if k > start:
-                    e[k - 1] = r
-                t = s * (d[k + 1] - d[k]) + 2 * c * e[k]
-                d[k], d[k + 1], e[k] = d[k] + s * t, d[k + 1] - s * t, c * t - e[k]
-                x = e[k]
-                if k + 1 < end:
-                    bulge, e[k + 1] = s * e[k + 1], c * e[k + 1]
-                rotate(rows, k, k + 1, c, s)
-    return failures
+def tridiagonal_sweep(d: Array, e: Array, rows: Array, start: int, end: int) -> None:
+    x, bulge = d[start] - wilkinson_shift(d[end - 1], e[end - 1], d[end]), e[start]
+    for k in range(start, end):
+        c, s, r = givens(x, bulge)
+        if k > start:
+            e[k - 1] = r
+        t = s * (d[k + 1] - d[k]) + 2 * c * e[k]
+        d[k], d[k + 1], e[k] = d[k] + s * t, d[k + 1] - s * t, c * t - e[k]
+        x = e[k]
+        if k + 1 < end:
+            bulge, e[k + 1] = s * e[k + 1], c * e[k + 1]
+        rotate(rows, k, k + 1, c, s)
 
 
 def clear_row(d: Array, e: Array, left: Array, row: int, end: int) -> None:
@@ -106,7 +96,8 @@ def bidiagonal_sweep(d: Array, e: Array, left: Array, right: Array, start: int, 
         rotate(left, k, k + 1, c, s)
 
 
-def bidiagonal_qr(diagonals: Array, neighbours: Array, lefts: Array, rights: Array) -> Array:
+def qr_iterations(diagonals: Array, neighbours: Array, lefts: Array, rights: Array | None) -> Array:
+    """Without `rights` the matrices are symmetric and tridiagonal, and otherwise bidiagonal."""
     failures = np.ones(len(diagonals), np.int32)
     for n in range(len(diagonals)):
         d, e = diagonals[n], neighbours[n]
@@ -116,6 +107,9 @@ def bidiagonal_qr(diagonals: Array, neighbours: Array, lefts: Array, rights: Arr
             if end == 0:
                 failures[n] = 0
                 break
+            if rights is None:
+                tridiagonal_sweep(d, e, lefts[n], start, end)
+                continue
             row = end - 1
             while row >= start and abs(d[row]) > tolerance:
                 row -= 1
