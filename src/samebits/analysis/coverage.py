@@ -8,7 +8,7 @@ from samebits.analysis.explain.results import Outcome
 from samebits.analysis.match.matching import Matching, MatchSide
 from samebits.analysis.programs import is_same_program, is_same_source
 from samebits.analysis.trace.places import own_line
-from samebits.analysis.trace.trace import Trace
+from samebits.analysis.trace.trace import Trace, column
 from samebits.recording.records import EXIT, WATCH
 
 
@@ -73,19 +73,20 @@ def _is_a_check_of_indices(trace: Trace, index: int) -> bool:
 
 def _beside_all_matches(matching: Matching, side: MatchSide, alone: list[int]) -> list[int]:
     """Those of the operations whose outputs lead to no value that was compared."""
+    if not alone:
+        return []
     recording, number = side.recording, matching.sides.index(side)
     in_second_matches = {
         v for matches in matching.second_matches.values() for m in matches for v in (m.values_a, m.values_b)[number]
     }
-    waiting, leads = set(alone), dict.fromkeys(in_second_matches, True)
-    beside = []
-    for index in reversed(range(alone[0], len(recording))) if alone else ():
-        if side.partners[index] >= 0 or any(side.links[v] >= 0 or v in leads for v in recording.values_at(index)):
-            rests = (recording.value_rests[value] for value in recording.values_at(index))
-            leads.update((v, True) for v in (*recording.reads_at(index), *rests) if side.links[v] < 0)
-        elif index in waiting and not side.trace.kind_at(index).is_collective:
-            beside.append(index)
-    return beside[::-1]
+    producers = column(recording.producers)
+    is_compared = column(side.partners) >= 0
+    is_compared[producers[column(side.links)[:-1] >= 0]] = is_compared[producers[list(in_second_matches)]] = True
+    leads, (makers, users) = bytearray(is_compared.data), side.trace.dataflow()
+    is_open = ~is_compared[makers]
+    for maker, user in zip(makers[is_open].data[::-1], users[is_open].data[::-1]):
+        leads[maker] |= leads[user]
+    return [index for index in alone if not leads[index] and not side.trace.kind_at(index).is_collective]
 
 
 def _missed(matching: Matching, trace: Trace, other: Trace, stray: list[int]) -> list[int]:

@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import functools
+import itertools
 import os
 import typing
 from array import array
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, Any, BinaryIO
 
 import msgspec
+import numpy as np
 import zstandard
 
 from samebits.recording import container, records
@@ -81,9 +83,10 @@ class Recording:
         self._is_made_private = False
         self._open: Callable[[], BinaryIO] = functools.partial(_opened, os.path.abspath(path))
         self._step_blocks: list[Extent] = []
-        self._latest_grades: dict[tuple[int, int, str], Grade] = {}
+        self._latest_grades: dict[tuple[int, str, str], Grade] = {}
         self._name_numbers: dict[str, int] = {}
-        self._fingerprint_sizes: list[tuple[int, int]] = []
+        self._fingerprint_sizes: list[int] = []  # by layout
+        self._hashed_sizes: list[int] = []
         self._blocks: list[bytes | Extent] = []
         self._block_starts: list[int] = []
         self._tensors: dict[str, list[tuple[int, int]]] = {}
@@ -118,7 +121,7 @@ class Recording:
 
     def indices_named(self, *names: str) -> list[int]:
         wanted = {self._name_numbers[name] for name in names if name in self._name_numbers}
-        return [index for index, number in enumerate(self.name_numbers) if number in wanted] if wanted else []
+        return np.flatnonzero(np.isin(self.name_numbers, list(wanted))).tolist() if wanted else []
 
     def layout_of(self, value: int) -> Layout:
         return self.layouts[self.value_layouts[value]]
@@ -228,12 +231,8 @@ class Recording:
                 is_held = block.position < _MOST_HELD_BYTES
                 self._blocks.append(block.payload if is_held else Extent(block.position, len(block.payload)))
                 self._block_starts.append(len(self))
-                for record in self._records(data):
-                    if type(record) is Operation:
-                        self._index(record)
-                        self.cut_short = _NO_END
-                    else:
-                        self._note(record)
+                self._take_in(self._records(data))
+        self._check_dataflow()
         if self._step_blocks:
             self.step_count = self._steps_in(file, self._step_blocks[-1])[-1].number + 1
         for extents in embedded.values():
@@ -248,40 +247,64 @@ class Recording:
     def is_format_1(self) -> bool:
         return self.header.fingerprint == container.FINGERPRINT_WITHOUT_MOMENTS
 
-    def _index(self, operation: Operation) -> None:
-        index, values, layouts = len(self.name_numbers), len(self.producers), len(self.layouts)
-        if operation.site >= len(self.sites):
+    def _take_in(self, block: Iterable[Record]) -> None:
+        operations: list[Operation] = []
+        for record in block:
+            if type(record) is Operation:
+                operations.append(record)
+                self.cut_short = _NO_END
+            elif type(record) is records.Settings:
+                self.settings.append((len(self) + len(operations), record.facts))
+                self.facts.update(record.facts)
+            else:
+                self._note(record)
+        self._index(operations)
+
+    def _index(self, operations: list[Operation]) -> None:
+        """A column at a time, which takes half as long as an operation at a time."""
+        reads = [read for operation in operations for read in operation.reads]
+        writes = [write for operation in operations for write in operation.writes]
+        sites, layouts = [operation.site for operation in operations], [write.layout for write in writes]
+        if max(sites, default=-1) >= len(self.sites):
             raise ValueError("an operation names a site that is not there")
-        for read in operation.reads:
-            if read.value >= values or read.layout >= layouts:
-                raise ValueError("an operation reads a value that is not there")
-            self.read_values.append(read.value)
-        for write in operation.writes:
-            if write.layout >= layouts or write.rest >= len(self.producers):
-                raise ValueError("an operation's output refers to something that is not there")
-            size, hashed = self._fingerprint_sizes[write.layout]
-            if (write.fingerprint and len(write.fingerprint) != size) or len(write.rows) % ROW_BYTES:
+        if max({read.layout for read in reads}.union(layouts), default=-1) >= len(self.layouts):
+            raise ValueError("an operation names a layout that is not there")
+        for layout, size, row_bytes in {(write.layout, len(write.fingerprint), len(write.rows)) for write in writes}:
+            if size not in (0, self._fingerprint_sizes[layout]) or row_bytes % ROW_BYTES:
                 raise ValueError("a fingerprint does not fit its tensor")
-            self.producers.append(index)
-            self.value_layouts.append(write.layout)
-            self.value_offsets.append(write.offset)
-            self.value_rests.append(write.rest)
-            if write.discards >= 0:
-                self.discarded.add(write.discards)
-            self.value_hashes.append(hash(write.fingerprint[:hashed]))
-        number = self._name_numbers.get(operation.name)
-        if number is None:
-            number = self._name_numbers[operation.name] = len(self.names)
-            self.names.append(operation.name)
-        key = operation.site, number, self.layouts[operation.writes[0].layout].dtype if operation.writes else ""
-        if operation.grade is not None:
-            self._latest_grades[key] = operation.grade
-        self.grades.append(self._latest_grades.get(key))
-        self.name_numbers.append(number)
-        self.site_numbers.append(operation.site)
-        self.threads.append(operation.thread)
-        self.first_values.append(len(self.producers))
-        self.first_reads.append(len(self.read_values))
+        names = [operation.name for operation in operations]
+        for name in dict.fromkeys(names):
+            if self._name_numbers.setdefault(name, len(self.names)) == len(self.names):
+                self.names.append(name)
+        self.producers.fromlist([index for index, each in enumerate(operations, len(self)) for _ in each.writes])
+        self.name_numbers.fromlist([self._name_numbers[name] for name in names])
+        self.site_numbers.fromlist(sites)
+        self.threads.fromlist([operation.thread for operation in operations])
+        self.grades += self._grades_of(operations)
+        _extend_starts(self.first_values, [len(operation.writes) for operation in operations])
+        _extend_starts(self.first_reads, [len(operation.reads) for operation in operations])
+        self.read_values.fromlist([read.value for read in reads])
+        self.value_layouts.fromlist(layouts)
+        self.value_offsets.fromlist([write.offset for write in writes])
+        self.value_rests.fromlist([write.rest for write in writes])
+        self.value_hashes.fromlist([hash(write.fingerprint[: self._hashed_sizes[write.layout]]) for write in writes])
+        self.discarded.update([write.discards for write in writes if write.discards >= 0])
+
+    def _grades_of(self, operations: list[Operation]) -> list[Grade | None]:
+        grades, latest, layouts = [], self._latest_grades, self.layouts
+        for operation in operations:
+            key = operation.site, operation.name, layouts[operation.writes[0].layout].dtype if operation.writes else ""
+            if operation.grade is not None:
+                latest[key] = operation.grade
+            grades.append(latest.get(key))
+        return grades
+
+    def _check_dataflow(self) -> None:
+        """Every value is written before it is used."""
+        if (self.read_values >= np.repeat(np.asarray(self.first_values)[:-1], np.diff(self.first_reads))).any():
+            raise ValueError("an operation reads a value that is not there")
+        if (self.value_rests >= np.arange(len(self.value_rests))).any():
+            raise ValueError("an operation's output refers to something that is not there")
 
     def _note(self, record: Record) -> None:
         if isinstance(record, Site):
@@ -290,12 +313,11 @@ class Recording:
             if len(record.shape) != len(record.strides) or record.size >= 2**63:
                 raise ValueError("a tensor has an impossible shape")
             self.layouts.append(record)
-            self._fingerprint_sizes.append(fingerprint_size(record, self.header.private, not self.is_format_1))
+            size, hashed = fingerprint_size(record, self.header.private, not self.is_format_1)
+            self._fingerprint_sizes.append(size)
+            self._hashed_sizes.append(hashed)
         elif isinstance(record, records.Parameter):
             self.parameters[record.value] = record.name
-        elif isinstance(record, records.Settings):
-            self.settings.append((len(self), record.facts))
-            self.facts.update(record.facts)
         elif isinstance(record, records.Printed):
             self.printed = record.numbers
         elif isinstance(record, records.Lines):
@@ -312,11 +334,15 @@ class Recording:
         elif isinstance(record, records.Shown):
             if record.site >= len(self.sites) or record.write.layout >= len(self.layouts):
                 raise ValueError("a result refers to something that is not there")
-            if len(record.write.fingerprint) not in (0, self._fingerprint_sizes[record.write.layout][0]):
+            if len(record.write.fingerprint) not in (0, self._fingerprint_sizes[record.write.layout]):
                 raise ValueError("a fingerprint does not fit its tensor")
             self.shown.append(record)
         elif isinstance(record, records.End):
             self.cut_short, self.status = record.cut_short, record.status
+
+
+def _extend_starts(starts: "array[int]", counts: list[int]) -> None:
+    starts.fromlist(list(itertools.accumulate(counts, initial=starts.pop())))
 
 
 def _opened(path: str) -> BinaryIO:

@@ -5,12 +5,14 @@ was made as. So the ranks of a data-parallel step look like the micro-batches of
 """
 
 import collections
+import itertools
 from array import array
 from collections.abc import Hashable, Iterator
 
 from msgspec.structs import replace
 
 from samebits.operators import RECEIVED, kind_of
+from samebits.recording.container import MOST_RECORDS_IN_BLOCK
 from samebits.recording.reader import Recording
 from samebits.recording.records import INPUT, SITE_DETAILS, Facts, Operation, Read
 
@@ -39,7 +41,11 @@ class Merged(Recording):
             for layout in process.layouts:
                 self._note(layout)
         self._senders = _senders(processes)
-        self._merge(folds_replicas)
+        self._value_count = 0
+        operations = self._merged(folds_replicas)
+        while block := list(itertools.islice(operations, MOST_RECORDS_IN_BLOCK)):
+            self._index(block)
+        self.grades = [processes[number].grades[index] for number, index in zip(self._owners, self._own_indices)]
         for process, values in reversed(list(zip(processes, self._values))):
             self.parameters |= {values[v]: name for v, name in process.parameters.items() if v < len(values)}
 
@@ -58,7 +64,7 @@ class Merged(Recording):
     def rank_at(self, index: int) -> int | None:
         return self._processes[self._owners[index]].header.rank
 
-    def _merge(self, folds_replicas: bool) -> None:
+    def _merged(self, folds_replicas: bool) -> Iterator[Operation]:
         done = [0] * len(self._processes)
         kept: dict[Hashable, int] = {}
         repeats: collections.Counter[Hashable] = collections.Counter()
@@ -74,15 +80,19 @@ class Merged(Recording):
                 continue
             process = self._processes[number]
             while done[number] < len(process) and is_ready(number):
-                self._add((number, done[number]), kept if folds_replicas else None, repeats)
+                if operation := self._add((number, done[number]), kept if folds_replicas else None, repeats):
+                    yield operation
                 done[number] += 1
                 if kind_of(process.name_at(done[number] - 1)).is_collective:
                     break  # a lower rank may go on now, and goes first, as its samples do
 
-    def _add(self, place: Place, kept: dict[Hashable, int] | None, repeats: collections.Counter[Hashable]) -> None:
+    def _add(
+        self, place: Place, kept: dict[Hashable, int] | None, repeats: collections.Counter[Hashable]
+    ) -> Operation | None:
+        """None if it repeats another rank's work."""
         number, index = place
         process, operation = self._processes[number], self._renumbered(*place)
-        first = len(self.producers)
+        first = self._value_count
         if kept is not None and operation.writes and process.header.rank is not None:
             reads = () if kind_of(operation.name).is_collective else [(r.value, r.offset) for r in operation.reads]
             hashes = [process.value_hashes[value] for value in process.values_at(index)]
@@ -90,11 +100,12 @@ class Merged(Recording):
             repeats[number, work] += 1
             first = kept.setdefault((work, repeats[number, work]), first)
         self._values[number].extend(range(first, first + len(operation.writes)))
-        if first == len(self.producers):
+        if first == self._value_count:
             self._owners.append(number)
             self._own_indices.append(index)
-            self._index(operation)
-            self.grades[-1] = process.grades[index]
+            self._value_count += len(operation.writes)
+            return operation
+        return None
 
     def _renumbered(self, number: int, index: int) -> Operation:
         process, values = self._processes[number], self._values[number]

@@ -35,13 +35,10 @@ def liveness(trace: Trace, results: list[int]) -> bytearray:
         levels[index] = DEAD if _is_spare_seed(trace, index) else LIVE
     for index in results:
         levels[index] = FEEDS_RESULTS
-    producers, rests, starts = recording.producers, recording.value_rests, recording.first_values
-    reads, read_starts = recording.read_values, recording.first_reads
-    for index in reversed(range(len(recording))):
-        if level := levels[index]:
-            for value in reads[read_starts[index] : read_starts[index + 1]] + rests[starts[index] : starts[index + 1]]:
-                if value >= 0 and levels[producers[value]] < level:
-                    levels[producers[value]] = level
+    makers, users = trace.dataflow()
+    for maker, user in zip(makers.data[::-1], users.data[::-1]):
+        if levels[maker] < levels[user]:
+            levels[maker] = levels[user]
     return levels
 
 

@@ -126,6 +126,16 @@ class Trace:
         shapes = ((read.value, self.recording.layouts[read.layout].shape) for read in reads)
         return [value for value, shape in shapes if sum(n > 1 for n in shape) > 1 and not self.is_discrete(value)]
 
+    def dataflow(self) -> tuple[Indices, Indices]:
+        """For each use of a value, in order: the operation that made it, and the one that reads or writes into it."""
+        recording = self.recording
+        producers, rests = column(recording.producers), column(recording.value_rests)
+        readers = np.repeat(np.arange(len(recording)), np.diff(recording.first_reads))
+        places = column(recording.first_reads)[producers[rests >= 0]]
+        values = np.insert(column(recording.read_values), places, rests[rests >= 0])
+        users = np.insert(readers, places, producers[rests >= 0])
+        return producers[values[values >= 0]], users[values >= 0]
+
     def is_activation(self, value: int) -> bool:
         """Computed by a layer, or from a layer's output. Positions, masks and rearranged weights are not."""
         return bool(self._after_a_layer[self.recording.producers[value]])
@@ -257,16 +267,10 @@ class Trace:
     def _leaves(self) -> list[int]:
         """Operations with a first output, none of whose outputs is read again or overwritten."""
         recording = self.recording
-        is_used = bytearray(len(recording.producers) + 1)  # the extra place takes the -1s
-        for values in (recording.read_values, recording.value_rests, recording.discarded):
-            for value in values:
-                if value < len(is_used):
-                    is_used[value] = 1
-        starts = recording.first_values
-        return [
-            index
-            for index in range(len(recording))
-            if starts[index] < starts[index + 1]
-            and is_used.find(1, starts[index], starts[index + 1]) < 0
-            and not self.kind_at(index).is_result
-        ]
+        is_used = np.zeros(len(recording.producers) + 1, bool)  # the extra place takes the -1s
+        discarded = [value for value in recording.discarded if value < len(is_used)]
+        for values in (recording.read_values, recording.value_rests, discarded):
+            is_used[column(values)] = True
+        is_leaf = np.diff(recording.first_values) > 0
+        is_leaf[column(recording.producers)[is_used[:-1]]] = False
+        return [index for index in np.flatnonzero(is_leaf).tolist() if not self.kind_at(index).is_result]
