@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from samebits.arithmetic.inheritance import described
 from samebits.capture import members
 from samebits.capture.foreign_output import StreamTap
 from samebits.capture.members import Member
@@ -20,11 +21,11 @@ from samebits.capture.relay import Relay, can_relay, flush_streams
 from samebits.capture.session import Session, sessions
 from samebits.child.startup import UNFOLLOWED, VARIABLE, report
 from samebits.errors import SamebitsError, say
-from samebits.intercept.children import Bequest, ChildPlan, bequeathing
+from samebits.intercept.children import Bequest, ChildPlan, Step, bequeathing, watching_steps
 from samebits.intercept.family import Family, end_openmp_threads, start_order
 from samebits.intercept.imports import once_imported
 from samebits.intercept.patches import Shared, wrapped
-from samebits.recording.records import NO_STEPS, UNFOLLOWED_CHILD, End, Facts, Record
+from samebits.recording.records import ARITHMETIC, NO_STEPS, UNFOLLOWED_CHILD, End, Facts, Record
 
 # By the module whose function the process runs.
 _WORKERS = {
@@ -46,13 +47,26 @@ class _Relative(Session):
     _heir: "ChildSession | None" = None  # in a forked child, the session that took over
     _may_record_forks = True
     _tap: StreamTap | None = None
+    _arithmetics: tuple[Step, ...] = ()  # all that were entered so far
 
     @contextlib.contextmanager
     def _listening(self) -> Iterator[None]:
         if self._plan.is_relayed:
             self._tap = StreamTap(self._plan.folder, self._plan.parent)  # it stays, for Python's last flush
-        with _SUDDEN_ENDS, super()._listening(), once_imported("onnxruntime", self._recording_sessions):
+        with (
+            _SUDDEN_ENDS,
+            super()._listening(),
+            once_imported("onnxruntime", self._recording_sessions),
+            watching_steps(self._note_arithmetic),
+        ):
             yield
+
+    def _note_arithmetic(self, steps: Sequence[Step]) -> None:
+        """The header has only what the command line asked for, and not the blocks that the program enters."""
+        if self.is_open and not set(steps) <= set(self._arithmetics):
+            self._arithmetics = tuple(dict.fromkeys((*self._arithmetics, *steps)))
+            if (words := described(self._arithmetics)) and words != self.arithmetic:
+                self.update_facts({ARITHMETIC: words})
 
     def _recording_sessions(self) -> contextlib.AbstractContextManager[None]:
         from samebits.capture.onnx.hooks import recording_sessions

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +58,7 @@ def decoded(encoded: str) -> Inheritance:
 
 inherited = decoded(os.environ.get(VARIABLE, ""))
 _bequests: list[Bequest] = []
+_step_listeners: list[Callable[[Sequence[Step]], None]] = []
 _environment_lock = threading.RLock()
 
 
@@ -68,11 +69,24 @@ def bequeathing(bequest: Bequest) -> Iterator[None]:
         try:
             if bequest.applies is None:
                 _export()
+            for listener in list(_step_listeners):
+                listener(bequest.steps)
             yield
         finally:
             _bequests.remove(bequest)
             if bequest.applies is None:
                 _export()
+
+
+@contextlib.contextmanager
+def watching_steps(listener: Callable[[Sequence[Step]], None]) -> Iterator[None]:
+    """Tells of the arithmetic of the calling code, and of each that is entered during the block."""
+    _step_listeners.append(listener)
+    try:
+        listener(current_steps())
+        yield
+    finally:
+        _step_listeners.remove(listener)
 
 
 def current_steps() -> list[Step]:

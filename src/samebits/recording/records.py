@@ -140,6 +140,9 @@ class Settings(Struct, array_like=True, tag=5):
     facts: Facts
 
 
+ARITHMETIC = "arithmetic"  # a fact: the blocks that the program entered. Like the header's, no finding reads it
+
+
 class Printed(Struct, array_like=True, tag=6):
     """The last number printed after each name. Format 1 has these in place of `Lines`."""
 

@@ -5,7 +5,7 @@ from rich.text import Text
 from samebits.analysis.inspection import InspectedResult, Inspection, MemoryEvent, OwnError
 from samebits.printed.metrics import last_numbers
 from samebits.quoting import command_line
-from samebits.recording.records import Site
+from samebits.recording.records import ARITHMETIC, Site
 from samebits.reports.doctor import summary
 from samebits.reports.document import Document, site_document
 from samebits.reports.text import Page, site_place
@@ -37,7 +37,7 @@ def inspection_text(found: Inspection, everything: bool = False) -> Text:
     rows = {
         "Machine": summary(recording.facts),
         "Program": program,
-        "Arithmetic": header.arithmetic,
+        "Arithmetic": recording.facts.get(ARITHMETIC, header.arithmetic),
         "Rank": None if header.rank is None else str(header.rank),
         "Steps": f"{found.steps:,}" if header.light else None,
         "Operations": f"{found.operations:,}{backward}",
