@@ -55,6 +55,16 @@ def test_a_well_behaved_program_passes_on_real_variations(tmp_path):
     assert [row["counts"] for name, row in rows.items() if "thread" in name] == [True, True]
 
 
+def test_a_what_if_that_moves_no_result_is_not_shown_as_diverged(quick):
+    source = """
+        import torch
+        torch.manual_seed(0)
+        print("sum:", (torch.rand(8, 64) @ torch.rand(64, 8) + 1e4).sum().item())
+    """
+    code, text = quick("check", write_script(Path.cwd(), source))
+    assert code == 0 and re.search(r"tf32 +what-if +in tolerance", text) and "diverged" not in text, text
+
+
 @pytest.mark.slow
 def test_the_tf32_row_counts_against_an_explicit_tolerance(quick):
     script = EXAMPLES / "world_boxes.py"

@@ -20,7 +20,7 @@ from samebits.experiments.variations import Variation, variations_of
 from samebits.intercept.launch import Program
 from samebits.recording.reader import Recording
 
-NOT_TRIED, FAILED = "not tried", "failed"
+NOT_TRIED, FAILED, HARMLESS = "not tried", "failed", "in tolerance"
 _PLAIN = "this machine"
 _COST_OF_A_ROW = 1.6  # over the plain run, on average: emulation is slower, and each row is then compared
 _SECONDS_WORTH_A_WARNING = 90
@@ -36,6 +36,11 @@ class Row:
     report: Report | None = None
     value: float | None = None  # of the metric
     note: str | None = None  # why there is no report
+
+    @property
+    def label(self) -> str:
+        """The verdict as it is shown. A what-if that adds more than rounding and moves no result is no alarm."""
+        return HARMLESS if self.verdict == "diverged" and not (self.counts or self.has_moved) else self.verdict
 
     @property
     def has_moved(self) -> bool:
@@ -108,7 +113,7 @@ def run_check(trials: Trials, folder: Path, tolerance: float | None, ignore: Seq
     with contextlib.closing(_outcomes(tried, trials, folder, width)) as outcomes:
         for number, (variation, outcome) in enumerate(outcomes, 1):
             row = found[variation.name] = judge.row(variation, outcome)
-            say(f"{number} of {len(tried)}, {variation.name}: {row.verdict}")
+            say(f"{number} of {len(tried)}, {variation.name}: {row.label}")
     rows = [found[variation.name] for variation in variations]
     unseen = [f"{what} ({count:,})" for what, count in plain.recording.unseen.items()]
     for row in rows:

@@ -4,7 +4,7 @@ from rich.text import Text
 
 from samebits.analysis.report import Finding
 from samebits.arithmetic.names import narrows
-from samebits.experiments.check import FAILED, Check, Row
+from samebits.experiments.check import FAILED, HARMLESS, Check, Row
 from samebits.quoting import command_line
 from samebits.reports import sentences
 from samebits.reports.document import Document, finding_document, report_document
@@ -14,6 +14,7 @@ from samebits.reports.text import Page, short_file
 from samebits.reports.wording import figure, listed, told_apart
 
 _MOST_LINES_IN_A_ROW = 2
+_STYLES = VERDICT_STYLES | {HARMLESS: VERDICT_STYLES["rounding"]}
 _HEADINGS = ("Variation", "", "Verdict", "Largest change", "Responsible")
 
 
@@ -78,7 +79,7 @@ def table(check: Check) -> list[tuple[str, ...]]:
         (
             row.variation.name,
             ("emulated" if row.counts or not row.report else "what-if") if row.variation.is_emulated else "real",
-            row.verdict,
+            row.label,
             _movement(row),
             _responsible(check, row),
         )
@@ -196,5 +197,5 @@ def check_text(check: Check) -> Text:
 
 
 def _add_table(page: Page, rows: list[tuple[str, ...]]) -> None:
-    styled = [list(zip(row, ("", "dim", VERDICT_STYLES.get(row[2], "yellow"), "", ""))) for row in rows[1:]]
+    styled = [list(zip(row, ("", "dim", _STYLES.get(row[2], "yellow"), "", ""))) for row in rows[1:]]
     page.table(styled, rows[0])
