@@ -112,7 +112,7 @@ class Result:
 class Growth:
     """How the difference develops over the steps of a training loop."""
 
-    steps: int
+    steps: int  # how many there are; they count from 0
     first_step: int
     first: float
     last: float

@@ -53,13 +53,14 @@ def chart_data(report: Report, numbered: list[ListedFinding]) -> dict[str, Any]:
         ]
         for point in points
     ]
+    first_step = report.growth.steps - len(report.step_starts) if report.growth else 0
     stride = 10 ** max(0, math.ceil(math.log10(max(1, len(report.step_starts)) / _MOST_STEPS)))
     return {
         "labels": [harmless(label) for label in report.labels],
         "length": max(report.operations[0], points[-1].position + 1),
         "firstDifference": (report.first_difference or report.points[0]).position,
         "thinned": f"{len(drawn):,} of {report.differing:,}" if len(drawn) < report.differing else None,
-        "steps": [(start, step) for step, start in enumerate(report.step_starts, 1) if step % stride == 0],
+        "steps": [(start, step) for step, start in enumerate(report.step_starts, first_step) if step % stride == 0],
         "points": rows,
         "sites": [_site(site) for site in sites],
         "origins": [

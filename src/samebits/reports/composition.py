@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from samebits.analysis.coverage import Parting
 from samebits.analysis.explain import points
 from samebits.analysis.explain.findings import Blamed
-from samebits.analysis.explain.growth import backward_passes, growth, parts_at_step
+from samebits.analysis.explain.growth import growth, parts_at_step, step_starts
 from samebits.analysis.explain.overlap import overlap
 from samebits.analysis.pair import Analysis
 from samebits.analysis.report import Experiment, Finding, FindingSide, Report
@@ -50,9 +50,11 @@ def compose(analysis: Analysis, experiments: Sequence[tuple[Blamed, Experiment]]
     if graph.differences:
         report.first_difference = points.first_point(graph, graph.differences)
         report.points = points.points(graph, list(blames.values()))
-        report.growth = growth(a, graph.differences)
-        report.step_starts = backward_passes(a) if report.growth else ()
-        report.parts_at_step = parts_at_step(a, graph.differences)
+        resumption = graph.matching.resumption
+        first_step = resumption.step if resumption and resumption.resumed is a else 0
+        report.growth = growth(a, graph.differences, first_step)
+        report.step_starts = step_starts(a) if report.growth else ()
+        report.parts_at_step = parts_at_step(a, graph.differences, first_step)
         report.non_deterministic = remarks.non_determinism(analysis, findings)
     if report.verdict == "diverged":
         report.next_command = remarks.next_command(report, graph)
@@ -68,4 +70,5 @@ def _of_parting(parting: Parting) -> Finding:
         text = f"{trace.label} has {counted(len(missed), 'more result')} than {other.label}, first at {where}."
     text = f"{text} This is the first operation that only {trace.label} ran."
     sides = (FindingSide(trace.label, name, site),)
-    return Finding("code-path", name, site, "One run does more than the other", text, SAME_PATH, sides, position=index)
+    advice = SAME_PATH + " If the further work is meant, name the result that counts with `--metric`." * bool(missed)
+    return Finding("code-path", name, site, "One run does more than the other", text, advice, sides, position=index)

@@ -100,14 +100,14 @@ def first_difference(report: Report) -> str | None:
 def growth(found: Growth) -> str:
     trend = "without steady growth"
     if (found.until_step - found.first_step) * math.log(found.factor) > math.log(3):
-        until = f" until step {found.until_step}" if found.until_step < found.steps - 1 else ""
+        until = f" until step {found.until_step}" if found.until_step < found.steps - 2 else ""
         trend = f"growing about {found.factor:.3g}x per step{until}"
     jump = "There is no jump."
     if found.jump_step is not None:
         jump = f"It jumps{f' {figure(found.jump_factor)}x' if found.jump_factor else ''} at step {found.jump_step}."
     return (
         f"Training: the difference goes from {figure(found.first)} at step {found.first_step} to {figure(found.last)} "
-        f"at step {found.steps}, {trend}. {jump}"
+        f"at step {found.steps - 1}, {trend}. {jump}"
     )
 
 

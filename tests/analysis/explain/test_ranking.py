@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -51,7 +53,7 @@ def test_diagnosis_never_reads_the_emulation_label(tmp_path):
 
 def train(b, rate, bad_step=None):
     weight = data(300, 20, scale=0.05).requires_grad_()
-    for step in range(1, 21):
+    for step in range(20):
         samples = data(32, 300, seed=99 if b and step == bad_step else 1)
         (samples @ weight).square().mean().backward()
         with torch.no_grad():
@@ -63,8 +65,23 @@ def train(b, rate, bad_step=None):
 def test_a_jump_in_training_is_dated(tmp_path):
     report = compare(tmp_path, lambda b: train(b, 0.05, bad_step=12), noise=True)
     assert (report.growth.steps, report.findings[0].cause) == (20, "input")
-    assert report.growth.jump_step == 12
-    assert "jumps" in repr(report)
+    assert report.growth.jump_step == report.parts_at_step == 12
+    assert re.search(r"at step 0 to \S+ at step 19, .* jumps \S+ at step 12", " ".join(repr(report).split())), report
+
+
+def test_a_step_is_an_update_however_many_backward_passes_it_has(tmp_path):
+    def program(b):
+        layer = torch.nn.Linear(300, 20)
+        optimiser = torch.optim.SGD(layer.parameters(), 0.01)
+        for step in range(6):
+            optimiser.zero_grad()
+            for piece in data(32, 300, seed=int(b and step == 4)).chunk(2):
+                layer(piece).square().mean().backward()
+            optimiser.step()
+        return layer.weight
+
+    report = compare(tmp_path, program, noise=True)
+    assert (report.growth.steps, report.growth.jump_step, report.parts_at_step) == (6, 4, 4)
 
 
 def test_steady_growth_is_measured_per_step(tmp_path):
@@ -116,6 +133,12 @@ def test_two_runs_of_one_machine_that_differ_are_non_deterministic(tmp_path):
             return torch.zeros(4).index_add(0, torch.arange(4000) % 4, data(4000).exp()).log()
 
     assert "non-deterministic: index_add at test_ranking.py" in compare(tmp_path, program).non_deterministic
+
+
+def test_a_block_of_other_arithmetic_is_not_called_non_deterministic(tmp_path):
+    report = compare(tmp_path, lambda b: data(9, 600) @ data(600, 9), noise=True)
+    assert (report.verdict, report.non_deterministic) == ("rounding", None)
+    assert "`--exact`" in report.findings[0].advice
 
 
 def test_runs_with_other_settings_are_not_called_non_deterministic(tmp_path):

@@ -4,6 +4,7 @@ import bisect
 import itertools
 import math
 import statistics
+from itertools import takewhile
 
 from samebits.analysis.explain.differences import Difference
 from samebits.analysis.measure import State
@@ -15,9 +16,9 @@ _LEVELLED_OFF = 0.1
 _JUMP = 30
 
 
-def growth(run: Trace, differences: list[Difference]) -> Growth | None:
-    """A step begins with a backward pass. Its distance is the median over the gradients that differ."""
-    starts = backward_passes(run)
+def growth(run: Trace, differences: list[Difference], first_step: int) -> Growth | None:
+    """A step's distance is the median over the gradients that differ. `first_step` is the number of the run's first."""
+    starts = step_starts(run)
     if len(starts) < _FEWEST_STEPS:
         return None
     producers = run.recording.producers
@@ -25,7 +26,7 @@ def growth(run: Trace, differences: list[Difference]) -> Growth | None:
     for difference in differences:
         is_gradient = run.recording.site_at(producers[difference.value_a]).backward
         if is_gradient and difference.state is State.MEASURED and not difference.is_discrete and difference.relative:
-            step = max(1, bisect.bisect_right(starts, producers[difference.value_a]))
+            step = first_step + max(0, bisect.bisect_right(starts, producers[difference.value_a]) - 1)
             by_step.setdefault(step, []).append(difference.relative)
     steps = sorted(by_step)
     if len(steps) < 2:
@@ -43,10 +44,10 @@ def growth(run: Trace, differences: list[Difference]) -> Growth | None:
     steady = [rise for position, rise in enumerate(rises) if position != jump]
     factor = math.exp(statistics.fmean(steady)) if steady else 1.0
     jumped = (None, None) if jump is None else (steps[jump + 1], math.exp(rises[jump]))
-    return Growth(len(starts), steps[0], levels[0], levels[-1], factor, steps[end], *jumped)
+    return Growth(first_step + len(starts), steps[0], levels[0], levels[-1], factor, steps[end], *jumped)
 
 
-def parts_at_step(trace: Trace, differences: list[Difference]) -> int | None:
+def parts_at_step(trace: Trace, differences: list[Difference], first_step: int) -> int | None:
     """The number of updates that the weights had had when a cause first showed."""
     first = (
         next((each for each in differences if each.cause and each.factor == 1), None)
@@ -57,8 +58,8 @@ def parts_at_step(trace: Trace, differences: list[Difference]) -> int | None:
         return None
     recording, index = trace.recording, trace.recording.producers[first.value_a]
     is_backward = [recording.sites[site].backward for site in recording.site_numbers[: index + 1]]
-    updates = {recording.producers[value] for value, root in trace.weights.items() if value != root}
-    steps, state = 0, "forward"
+    updates = set(_updates(trace))
+    steps, state = first_step, "forward"
     for position, backward in enumerate(is_backward):
         if backward:
             state = "backward"
@@ -66,7 +67,24 @@ def parts_at_step(trace: Trace, differences: list[Difference]) -> int | None:
             state = "update"
         elif state == "update" and trace.kind_at(position).is_weighted:
             steps, state = steps + 1, "forward"
+    if state == "update":  # the next step begins with its data, ahead of its first layer
+        ahead = takewhile(lambda at: not trace.kind_at(at).is_weighted, range(index, len(recording)))
+        steps += updates.isdisjoint(ahead)
     return steps
+
+
+def step_starts(run: Trace) -> list[int]:
+    """The first backward pass after each update of the weights. Where none is seen, every pass is a step."""
+    passes = backward_passes(run)
+    updates = [index for index in _updates(run) if index > passes[0]] if passes else []
+    first_after = {bisect.bisect_left(updates, start): start for start in reversed(passes)}
+    return sorted(first_after.values()) if updates else passes
+
+
+def _updates(run: Trace) -> list[int]:
+    """Without the counters of batch norms, which every forward pass advances."""
+    changed = (value for value, root in run.weights.items() if value != root and not run.is_discrete(value))
+    return sorted(run.recording.producers[value] for value in changed)
 
 
 def backward_passes(run: Trace) -> list[int]:

@@ -234,7 +234,7 @@ def growth(series: Series, parting: StepParting, first_step: int) -> Growth | No
     factor = float((top / start) ** (1 / max(1, steps[end] - steps[rows[0]])))
     last = float(distances[rows[-1]])
     return Growth(
-        int(steps[-1]),
+        int(steps[-1]) + 1,
         int(steps[rows[0]]),
         float(distances[rows[0]]),
         last,
