@@ -219,3 +219,39 @@ def test_private_recordings_tell_rounding_from_other_data(tmp_path):
 @pytest.mark.parametrize(("shape", "verdict"), [((1, 5, 3), "identical"), ((3, 5), "diverged")])
 def test_a_results_shape_is_part_of_it(tmp_path, shape, verdict):
     assert compare(tmp_path, lambda b: data(15).exp().reshape(shape if b else (5, 3))).verdict == verdict
+
+
+def training_with(b, extra):
+    layer = torch.nn.Linear(300, 4)
+    optimiser = torch.optim.SGD(layer.parameters(), 0.01)
+    for step in range(4):
+        optimiser.zero_grad()
+        loss = layer(data(16, 300, seed=step)).square().mean()
+        loss.backward()
+        optimiser.step()
+        print("loss", loss.item())
+        if b and step % 2:
+            print("validation", layer(data(16, 300, seed=9)).square().mean().item())
+            extra(layer)
+
+
+@pytest.mark.parametrize(
+    ("flags", "noise", "extra", "verdict"),
+    [
+        (["--validate"], False, lambda layer: None, "rounding"),
+        (["--validate"], False, lambda layer: layer.bias.data.add_(0.1), "diverged"),
+        (["--validate"], True, lambda layer: None, "diverged"),  # a loss may have crossed a threshold
+        ([], False, lambda layer: None, "diverged"),
+    ],
+    ids=["asked for", "with an effect", "after other numbers", "not asked for"],
+)
+def test_an_added_validation_pass(tmp_path, monkeypatch, flags, noise, extra, verdict):
+    paths = tmp_path / "a.bits", tmp_path / "b.bits"
+    for b, path in enumerate(paths):
+        monkeypatch.setattr("sys.argv", ["train.py", *flags * b])
+        torch.manual_seed(0)
+        with samebits.record(path), only_if(b and noise, samebits.emulate("reorder")):
+            training_with(b, extra)
+    for report in samebits.diff(*paths), samebits.diff(*paths[::-1]):
+        assert report.verdict == verdict, report
+        assert verdict == "diverged" or "2 results that only one run has" in report.summary

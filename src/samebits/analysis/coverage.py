@@ -7,7 +7,7 @@ from typing import NamedTuple
 from samebits.analysis.explain.results import Outcome
 from samebits.analysis.match.matching import Matching, MatchSide
 from samebits.analysis.programs import is_same_program, is_same_source
-from samebits.analysis.trace.places import own_line
+from samebits.analysis.trace.places import own_line, whole_stack
 from samebits.analysis.trace.trace import Trace, column
 from samebits.recording.records import EXIT, WATCH
 
@@ -40,16 +40,39 @@ def coverage_of(matching: Matching, outcome: Outcome) -> Coverage:
         beside = _beside_all_matches(matching, side, alone)
         found.shares.append(1 - len(beside) / max(1, len(trace.levels) - trace.levels.count(0)))
         found.beside.append(beside)
+    strays = [_results_among(side.trace, beside) for side, beside in zip(matching.sides, found.beside)]
+    for side, other, beside, stray in zip(matching.sides, (matching.b, matching.a), found.beside, strays):
         if not beside:
             continue
-        results = set(trace.results)
-        stray = [index for index in beside if index in results and trace.kind_at(index).is_result]
-        missed = _missed(matching, trace, other, stray)
+        trace = side.trace
+        is_added = outcome.has_shown and not all(strays) and _is_asked_for(side, other, stray)
+        missed = _missed(matching, trace, other, stray, is_added)
         found.lone_results += sum(not trace.is_in_library(i) and not trace.is_condition(i) for i in stray) - len(missed)
         has_none_in_common = not (outcome.compared or outcome.uncompared or trace.is_partial or other.is_partial)
         if found.parting is None and (missed or has_none_in_common):
             found.parting = Parting(trace, other, beside[0], [] if has_none_in_common else missed)
     return found
+
+
+def _results_among(trace: Trace, indices: list[int]) -> list[int]:
+    results = set(trace.results) if indices else ()
+    return [index for index in indices if index in results and trace.kind_at(index).is_result]
+
+
+def _is_asked_for(side: MatchSide, other: Trace, stray: list[int]) -> bool:
+    """Whether the arguments explain these further results, as a flag for validation does.
+
+    A number that differs in its last bit may have crossed a threshold, so none may have left PyTorch before them.
+    """
+    trace = side.trace
+    if not stray or trace.recording.header.program[1:] == other.recording.header.program[1:]:
+        return False
+    return all(
+        [trace.hashes[value] for value in trace.recording.values_at(index)]
+        == [other.hashes[value] for value in other.recording.values_at(side.partners[index])]
+        for index in trace.exits
+        if index < stray[-1] and side.partners[index] >= 0
+    )
 
 
 def _is_plumbing(trace: Trace, index: int) -> bool:
@@ -89,9 +112,10 @@ def _beside_all_matches(matching: Matching, side: MatchSide, alone: list[int]) -
     return [index for index in alone if not leads[index] and not side.trace.kind_at(index).is_collective]
 
 
-def _missed(matching: Matching, trace: Trace, other: Trace, stray: list[int]) -> list[int]:
-    """Two scripts, or two ways of batching, may show other things. One program should reach the same results."""
-    lines = {own_line(other.recording.site_at(index)) for index in other.exits}
+def _missed(matching: Matching, trace: Trace, other: Trace, stray: list[int], is_added: bool) -> list[int]:
+    """One program should reach the same results. Two scripts, other batches or an added pass may show other things."""
+    place = whole_stack if is_added else own_line
+    lines = {place(other.recording.site_at(index)) for index in other.exits}
     has_other_shape = bool(matching.groups or matching.resumption) or len(trace.job.ranks) != len(other.job.ranks)
     is_one_program = is_same_source(trace, other) and not has_other_shape and trace.has_graphs == other.has_graphs
     side = matching.side_a if trace is matching.a else matching.side_b
@@ -106,8 +130,8 @@ def _missed(matching: Matching, trace: Trace, other: Trace, stray: list[int]) ->
             not trace.is_condition(index)
             and index > resumed_at
             and (
-                own_line(trace.recording.site_at(index)) in lines
-                or (is_one_program and not trace.is_in_library(index) and not _steers(trace, index))
+                place(trace.recording.site_at(index)) in lines
+                or (is_one_program and not is_added and not trace.is_in_library(index) and not _steers(trace, index))
             )
         )
     ]

@@ -25,6 +25,8 @@ def summary(analysis: Analysis, results: list[Result]) -> str:
             return f"only {label} wrote {what} to {line.file}" if line.file else f"only {label} printed {what}"
         case Ground.FAULT_IN_RESULTS:
             return f"{worst}{', within tolerance' if results else ''}, but more than rounding leads there"
+        case Ground.WITHIN_TOLERANCE if not (results or graph.differences) and analysis.coverage.lone_results:
+            return f"all that was compared has the same bits{_scope(analysis)}"
         case Ground.WITHIN_TOLERANCE:
             how = (
                 f"within the tolerance of {figure(results[0].tolerance)}"
