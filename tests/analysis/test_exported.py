@@ -297,3 +297,9 @@ def test_a_pretrained_model_and_one_quantised_layer(tmp_path, load, layer):
         assert (report.verdict, first.cause) == ("diverged", "low-precision"), report
         assert all(side.site.module.endswith(layer) for side in first.sides), report
         assert {each.cause for each in report.findings[1:]} <= {"rounding"}, report
+
+
+def test_exact_mode_is_not_advised_since_onnx_runtime_has_none(tmp_path):
+    model = Net()
+    for report in compared(tmp_path, model, export(model, images(), tmp_path / "model.onnx")):
+        assert report.findings and not any("--exact" in finding.advice for finding in report.findings), report

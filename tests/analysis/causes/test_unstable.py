@@ -1,5 +1,6 @@
+import pytest
 from cause_cases import before, case, near_miss
-from pairs import data
+from pairs import compare, data
 
 
 @case("unstable", "cancel")
@@ -22,3 +23,17 @@ def test_cancellation_that_is_added_back(b):
     x = before() + 100
     small = x - x.mean()
     return small + 100
+
+
+@pytest.mark.parametrize(("offset", "cause"), [(0, "unstable"), (1e-3, "code-path")])
+def test_a_true_zero_by_two_formulas(tmp_path, offset, cause):
+    def program(b):
+        x = data(50, 40)
+        if not b:
+            return x.mean() - x.mean()
+        return (x - x.mean() + offset).mean()
+
+    report = compare(tmp_path, program)
+    if report.verdict != "diverged" and not offset:
+        pytest.skip("this machine's sum leaves no rounding")
+    assert (report.verdict, report.findings[0].cause) == ("diverged", cause), report

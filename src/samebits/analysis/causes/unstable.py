@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable
 
-from samebits.analysis.causes.clue import Clue
-from samebits.analysis.causes.diagnosis import Diagnosis, Reason
+from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
 from samebits.analysis.explain.differences import Difference, Moved
+from samebits.analysis.explain.vanishing import vanishing_side
 from samebits.numerics import DECISIVE
 from samebits.recording.dtypes import FLOAT32_UNIT
 
@@ -25,6 +26,11 @@ class Iterated(Reason, tag="unstable"):
 class Magnified(Reason, tag="unstable"):
     origin: Clue | None  # None if the rounding is this operation's own
     cancels: bool
+
+
+class TrueZero(Reason, tag="unstable"):
+    side: Side  # whose sum leaves its rounding
+    index: int
 
 
 class SensitiveMetric(Reason, tag="unstable"):
@@ -47,6 +53,9 @@ def amplifier_on(
     if passes > _MANY_PASSES or (passes > _FEW_PASSES and largest < _ONE_PASS_DID_IT * math.log(levels[-1] / floor)):
         is_a_sum = len(by_line) <= _LINES_OF_A_SUM and amplifier.family in ("add", "sub")
         return path[position], Diagnosis(Iterated(origin, levels[-1], passes, is_a_sum))
+    if amplifier.is_stretch and (zero := vanishing_side(amplifier.a.run, amplifier.b.run, amplifier.difference)):
+        at = amplifier.a if zero[0] is amplifier.a.run else amplifier.b, zero[1]
+        return path[position], Diagnosis(TrueZero(*at), pointer=Pointer(at))
     cancellation = max((side.grade.cancellation for side in amplifier.sides if side.grade is not None), default=1.0)
     cancels = amplifier.family in ("add", "sub", "rsub") or cancellation > math.exp(largest) / DECISIVE > 1
     return path[position], Diagnosis(Magnified(origin if position else None, cancels))

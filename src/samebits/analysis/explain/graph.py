@@ -14,6 +14,7 @@ from samebits.analysis.explain.hidden_links import HiddenLinks
 from samebits.analysis.explain.memory import Buffers
 from samebits.analysis.explain.reconvergence import OF_FORMULAS, without_cancelled
 from samebits.analysis.explain.subgraphs import Reading, Subgraphs
+from samebits.analysis.explain.vanishing import vanishing_side
 from samebits.analysis.match.matching import Match, Matching
 from samebits.analysis.match.order import in_order
 from samebits.analysis.measure import State, Way
@@ -204,6 +205,8 @@ class Graph:
         if self._has_other_formulas:
             inputs = without_cancelled(inputs, difference, None, max(units), self.differences)
         error = max(error, max(units) / 2) if difference.way is Way.IN_ANY_ORDER else error
+        if difference.gap > GROSS * difference.magnitude and vanishing_side(self.a, self.b, difference):
+            error = difference.gap / difference.magnitude
         attribute(difference, inputs + hidden, None, {}, error)
         node = self._add(difference, inputs + hidden, _shared_unit(*units), is_ordinary=False)
         if self._hidden.extra_draw is None and difference.cause:

@@ -4,7 +4,7 @@ from samebits.analysis.causes import decision, non_unique, random_stream, recomp
 from samebits.analysis.causes.clue import Clue
 from samebits.analysis.causes.random_stream import Why
 from samebits.reports.explanations import evidence
-from samebits.reports.explanations.evidence import inputs, outputs, sentences
+from samebits.reports.explanations.evidence import exact_mode, inputs, outputs, sentences
 from samebits.reports.explanations.words import Words, explain
 from samebits.reports.wording import figure, place, tensor
 
@@ -57,8 +57,10 @@ def _near_tie(reason: decision.NearTie, clue: Clue) -> Words:
     return Words(
         f"A near tie flips {clue.a.kind.short_name}",
         sentences(inputs(clue), text, "Both answers are within rounding of right."),
-        "No precision makes a near tie safe. For equal results on every machine, run with `--exact`; otherwise compare "
-        "scores rather than the choices made from them.",
+        sentences(
+            "No precision makes a near tie safe: compare scores rather than the choices made from them.",
+            exact_mode(clue),
+        ),
     )
 
 

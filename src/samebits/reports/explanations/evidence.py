@@ -21,6 +21,11 @@ def sentences(*parts: str | None) -> str:
     return " ".join(part for part in parts if part)
 
 
+def exact_mode(clue: Clue, purpose: str = "For equal results on every machine") -> str | None:
+    """It has no say in what ONNX Runtime computes."""
+    return None if any(side.run.has_graphs for side in clue.sides) else f"{purpose}, run with `--exact`."
+
+
 def inputs(clue: Clue) -> str:
     if clue.has_same_inputs and clue.batching:
         return "The inputs agree for the samples that both sides have."
@@ -82,7 +87,7 @@ def own_errors(clue: Clue) -> str | None:
 def operations(side: Side) -> str:
     indices = sorted({*side.computations, *side.run.draws_among(side.indices)} or side.indices)
     names = ("a fused kernel" if _kernel_at(side, i) else side.run.kind_at(i).short_name.lstrip("_") for i in indices)
-    return listed(names, _MOST_OPERATIONS) or "nothing"
+    return listed(names, _MOST_OPERATIONS)
 
 
 def _kernel_at(side: Side, index: int) -> bool:
@@ -102,6 +107,9 @@ def stretch(clue: Clue) -> str:
     if not a.indices and not b.indices:
         return f"This reads the output of {a.kind.short_name} on {a.label}, and of another operation on {b.label}."
     text = f"To get here, {a.label} ran {operations(a)} where {b.label} ran {operations(b)}."
+    if not (a.indices and b.indices):
+        busy = a if a.indices else b
+        text = f"On the way here only {busy.label} ran {operations(busy)}."
     text = sentences(text, _fused_lines(clue))
     for side in filter(clue.folded_norms, clue.sides):
         text += f" {clue.other(side).label} seems to have the norm folded into its weights, so those were not compared."

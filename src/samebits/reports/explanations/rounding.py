@@ -5,15 +5,18 @@ from samebits.analysis.causes.clue import Clue
 from samebits.analysis.explain import outside
 from samebits.machine.differences import differences
 from samebits.reports.explanations import evidence
-from samebits.reports.explanations.evidence import inputs, outputs, own_errors, sentences
+from samebits.reports.explanations.evidence import exact_mode, inputs, outputs, own_errors, sentences
 from samebits.reports.explanations.words import Words, explain
 from samebits.reports.results import result_of
 from samebits.reports.wording import described, figure, listed, place
 
-_MORE_PRECISION = (
-    'Compute this line in float64, as under `with samebits.pin("float64")`, or rearrange it: subtract a common offset '
-    "first, and use `torch.sum` for long sums. For equal results on every machine, run with `--exact`."
-)
+
+def _more_precision(clue: Clue) -> str:
+    return sentences(
+        'Compute this line in float64, as under `with samebits.pin("float64")`, or rearrange it: subtract a common '
+        "offset first, and use `torch.sum` for long sums.",
+        exact_mode(clue),
+    )
 
 
 @explain.register
@@ -28,7 +31,9 @@ def _rounding(reason: rounding.Rounding, clue: Clue) -> Words:
     if unrecorded := a.detail("unrecorded") or b.detail("unrecorded"):
         start = f"This tensor was computed {unrecorded}."
     machines = f"The machines differ in {listed(facts, 3)}." if facts and not shapes else None
-    advice = "Neither side is wrong: compare results with a tolerance. If you need equal bits, run with `--exact`."
+    advice = sentences(
+        "Neither side is wrong: compare results with a tolerance.", exact_mode(clue, "If you need equal bits")
+    )
     if a.recording.header.private:
         advice = "Whether this grows into a real difference could not be measured. Compare ordinary recordings to see."
     subject = "Last bits differ in" if a.kind.is_source else "Rounding in"
@@ -48,10 +53,11 @@ def _iterated(reason: unstable.Iterated, clue: Clue) -> Words:
         "this line, which magnifies it most."
     )
     if reason.is_a_sum:
-        return Words("Rounding piles up in a running sum", text, _MORE_PRECISION)
-    advice = (
-        "Any rounding will grow this way, so more precision only delays it. For equal results on every machine, run "
-        "with `--exact`. Otherwise report the spread over several seeds, or damp the iteration, as with a smaller step."
+        return Words("Rounding piles up in a running sum", text, _more_precision(clue))
+    advice = sentences(
+        "Any rounding will grow this way, so more precision only delays it. Report the spread over several seeds, or "
+        "damp the iteration, as with a smaller step.",
+        exact_mode(clue),
     )
     return Words("Rounding grows over iterations", text, advice)
 
@@ -67,7 +73,19 @@ def _magnified(reason: unstable.Magnified, clue: Clue) -> Words:
         f"{_beginning(reason.origin)}." if reason.origin else None,
     )
     title = f"{'Cancellation in ' * reason.cancels}{clue.a.kind.short_name} magnifies rounding"
-    return Words(title, text, _MORE_PRECISION)
+    return Words(title, text, _more_precision(clue))
+
+
+@explain.register
+def _true_zero(reason: unstable.TrueZero, clue: Clue) -> Words:
+    name = reason.side.run.kind_at(reason.index).short_name
+    text = f"The terms cancel, and what is left on {reason.side.label} is no more than their rounding."
+    return Words(
+        f"Rounding is all that is left of this {name}",
+        sentences(inputs(clue), outputs(clue), text),
+        "Both values are 0 as far as this precision can tell. Give such a result an absolute tolerance, with "
+        "`--metric` and `--tolerance`, or set it aside with `--ignore`.",
+    )
 
 
 @explain.register
@@ -77,7 +95,7 @@ def _sensitive_metric(reason: unstable.SensitiveMetric, clue: Clue) -> Words:
         f"{name} is sensitive to rounding",
         f"What leaves PyTorch here differs by only {figure(clue.relative)}, which is rounding. The code that computes "
         f"{name} from it was not seen, and magnifies that, as a threshold or a ranking would.",
-        "Report the metric with its spread. For equal results on every machine, run with `--exact`.",
+        sentences("Report the metric with its spread.", exact_mode(clue)),
     )
 
 
