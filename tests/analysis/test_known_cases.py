@@ -25,8 +25,7 @@ def check_both_ways(case, paths):
     case.check(report)
     case.check(mirrored)
     assert mirrored.verdict == report.verdict
-    # A sharded parameter is a draw from one side and a named parameter from the other, and both causes are right.
-    if "causes" in case.keys and case.name != "fsdp_seed":
+    if "causes" in case.keys:
         assert mirrored.findings[0].cause == report.findings[0].cause
 
 

@@ -213,3 +213,48 @@ def test_a_formula_in_numpy_against_one_in_pytorch(tmp_path, is_unbiased):
 
     report = compare(tmp_path, program)
     assert (report.verdict == "diverged") == is_unbiased == ("as in NumPy, is not seen" in flat(report)), report
+
+
+@pytest.mark.parametrize("is_packed", [True, False])
+def test_a_padded_batch_through_an_lstm(tmp_path, is_packed):
+    sequences = [torch.tensor(ids) for ids in ([3, 4, 5], [9, 8, 7, 6, 11, 12], [13, 14], [20, 21, 22, 23])]
+
+    @torch.no_grad()
+    def program(b):
+        table, head = nn.Embedding.from_pretrained(data(30, 24)), nn.Linear(64, 5)
+        lstm, scores = nn.LSTM(24, 32, batch_first=True, bidirectional=True), []
+        for batch in [sequences] if b else [[each] for each in sequences]:
+            x = table(nn.utils.rnn.pad_sequence(batch, batch_first=True))
+            if is_packed:
+                x = nn.utils.rnn.pack_padded_sequence(x, list(map(len, batch)), batch_first=True, enforce_sorted=False)
+            _, (last, _) = lstm(x)  # culprit
+            scores.append(head(torch.cat([last[0], last[1]], 1)))
+        return torch.cat(scores)
+
+    report = compare(tmp_path, program, noise=True)
+    if is_packed:
+        assert (report.verdict, {finding.cause for finding in report.findings}) == ("rounding", {"rounding"}), report
+    else:
+        assert report.verdict == "diverged" and is_at_culprit(report.findings[0]), report
+
+
+def test_the_line_that_zeroes_a_gradient_between_micro_batches_is_named(tmp_path):
+    def program(b):
+        model = nn.Sequential(nn.Linear(10, 24), nn.Tanh(), nn.Linear(24, 4))
+        optimizer, pieces = torch.optim.SGD(model.parameters(), 0.1), 1 + b
+        for x in data(16, 10).chunk(pieces):
+            optimizer.zero_grad(set_to_none=False)  # culprit
+            (model(x).square().mean() / pieces).backward()
+        optimizer.step()
+        return model(data(8, 10, seed=1)).detach()
+
+    first = compare(tmp_path, program).findings[0]
+    assert (first.cause, is_at_culprit(first)) == ("batch-dependent", True), first
+
+
+def test_a_step_that_only_one_side_has(tmp_path):
+    def program(b):
+        x = (data(50, 40) @ data(40, 40)).tanh()
+        return (x.relu() if b else x) @ data(40, 8)
+
+    assert "On the way here only b ran relu." in compare(tmp_path, program).findings[0].evidence

@@ -3,6 +3,7 @@
 from samebits.analysis.causes import suspects
 from samebits.analysis.causes.clue import Clue, Side
 from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
+from samebits.analysis.explain.growth import backward_passes
 from samebits.analysis.match.batching import is_positional
 from samebits.operators import COUNTERS, LOOKUPS, LOSSES, MIX_ROWS, MOVES_ONLY, REDUCTIONS
 
@@ -112,8 +113,18 @@ def _dropped_pieces(clue: Clue) -> Diagnosis | None:
             pieces = () if match is None else match.values_a if side is clue.a else match.values_b
             if 0 < (used := len(read.intersection(pieces))) < len(pieces):
                 reason = DroppedPieces(side, used, len(pieces))
-                return Diagnosis(reason, clue.excess, Pointer((side, side.index)), is_conditional=True)
+                return Diagnosis(reason, clue.excess, Pointer((side, _where_dropped(side))), is_conditional=True)
     return None
+
+
+def _where_dropped(side: Side) -> int:
+    """What zeroed the gradient. Setting it to None is no operation, and then the call of `backward` is nearest."""
+    run = side.run
+    calls = [index for index in backward_passes(run) if index <= side.index]
+    forward = (index for index in side.indices if not side.recording.site_at(index).backward)
+    zeroing = (index for index in forward if run.kind_at(index).family == "zero")
+    is_called = bool(calls) and run.kind_at(calls[-1] - 1).family == "ones_like"
+    return next(zeroing, calls[-1] - 1 if is_called else side.index)
 
 
 def _takes_another_path(clue: Clue) -> bool:

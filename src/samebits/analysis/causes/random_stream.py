@@ -50,7 +50,9 @@ class Reseeded(Reason, tag="random-stream"):
 
 def diagnose(clue: Clue) -> Diagnosis | None:
     draw_a, draw_b = map(_draw_in, clue.sides)
-    if draw_a is None or draw_b is None or clue.parameter or not clue.is_beyond_rounding:
+    if draw_a is None or draw_b is None or not clue.is_beyond_rounding:
+        return None
+    if clue.parameter and not any(map(_is_seeded_by_rank, clue.sides)):
         return None
     if clue.is_stretch and clue.jump <= NOTICEABLE:
         return None
@@ -69,7 +71,7 @@ def diagnose(clue: Clue) -> Diagnosis | None:
         shifted = (clue.b, draw_b) if extra[0] is clue.a else (clue.a, draw_a)
         return Diagnosis(ExtraDraw(*extra, draw_a), clue.excess, Pointer(extra, shifted))
     reason = OtherDraws(why, draw_a, (here.get("seed"), there.get("seed")))
-    return Diagnosis(reason, clue.excess, Pointer((clue.a, draw_a)))
+    return Diagnosis(reason, clue.excess, Pointer((clue.a, draw_a), (clue.b, draw_b)))
 
 
 def _why(clue: Clue, here: Details, there: Details) -> Why | None:
@@ -117,13 +119,20 @@ def _too_large_for_one_gpu(clue: Clue) -> OtherMultiprocessors | None:
 
 
 def _draw_in(side: Side) -> int | None:
-    draws = side.run.draws_among(side.indices)
+    draws = side.run.draws_among(side.indices or (side.index,))
     if not draws and side.site.backward and side.name == COMPILED:  # it uses what its forward region drew
         regions = [index for index in side.recording.indices_named(COMPILED) if index < side.index]
         draws = side.run.draws_among(regions[-1:])
     if len({side.run.rank_at(index) for index in draws}) > 1:  # shards from several ranks, which may be seeded apart
         return max(sorted(draws), key=lambda index: side.run.rank_at(index) or 0)
     return min(draws, default=None)
+
+
+def _is_seeded_by_rank(side: Side) -> bool:
+    """Then the seeds say more about a parameter than its name does, which a shard may not even have."""
+    draws = side.run.draws_among(side.indices)
+    seeds = {side.run.rank_at(index): (side.recording[index].details or {}).get("seed") for index in draws}
+    return len(set(seeds.values())) > 1
 
 
 def last_draws_in_step(clue: Clue) -> tuple[Side, Side] | None:

@@ -5,6 +5,7 @@ from samebits.analysis.causes.clue import Clue
 from samebits.analysis.causes.diagnosis import Diagnosis, Reason
 from samebits.analysis.measure import State
 from samebits.numerics import DECISIVE
+from samebits.operators import SELECTIONS
 
 _MOST_MAGNIFICATION = 1e4  # that is put down to an ill-conditioned operation
 _SLIGHT = 0.01
@@ -34,4 +35,6 @@ def diagnose(clue: Clue) -> Diagnosis | None:
     # It may only be ill-conditioned, which is harmless unless a result changes.
     is_conditional = bool(clue.inputs) or (clue.is_measured and clue.relative < _SLIGHT)
     is_conditional |= clue.is_split and clue.difference.is_discrete  # positions start anew in each batch
+    # What computes nothing can only have its rows in another order, as before a batch is sorted by length.
+    is_conditional |= clue.is_split and clue.family in SELECTIONS
     return Diagnosis(Unexplained(), clue.excess, is_conditional=is_conditional)

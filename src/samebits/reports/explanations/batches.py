@@ -40,7 +40,7 @@ def _mean_of_means(reason: batch_dependent.MeanOfMeans, clue: Clue) -> Words:
 def _dropped_pieces(reason: batch_dependent.DroppedPieces, clue: Clue) -> Words:
     text = (
         f"On {reason.side.label} the batch is in {reason.count} pieces, and the gradient that is used comes from "
-        f"{reason.used} of them."
+        f"{reason.used} of them. The rest was dropped, as by `zero_grad` between the pieces, or never computed."
     )
     advice = "Call `zero_grad` and `step` once for all the pieces of a batch, and `backward` for each piece."
     return Words("Some pieces of the batch do not reach the gradient", sentences(text, outputs(clue)), advice)
