@@ -2,23 +2,25 @@
 
 import cmath
 import enum
+import itertools
 import math
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from samebits.analysis.trace.trace import Indices, Trace
+from samebits.analysis.trace.trace import Flags, Indices, Trace, column, starts_of
 from samebits.numerics import CLEAR, GROSS
 from samebits.operators import PADS
 from samebits.recording import fingerprint, rows
-from samebits.recording.fingerprint import BUCKETS, FREQUENCIES, HUGE, LANES, MOST_KEPT_WHOLE, Summary
+from samebits.recording.fingerprint import BUCKETS, FREQUENCIES, HUGE, LANES, MOST_KEPT_WHOLE, SKETCH_AT, Summary
 
 _SKETCH = struct.Struct(f"<56x{BUCKETS}d")
 _RANGE_COUNTS = slice(8, 32)  # NaN, infinite and huge values
 _FLOAT64_NOISE = 1e-13
+_LEAST_SQUARED = 1e-140  # the square of a smaller number may underflow
 _SHARED_ROUNDINGS = 4  # of a constant, say, which move all elements the same way and so add up in a moment
 _SCATTER_OF_FEW_SUMS = 3  # how far off an estimate from four or eight sums may be
 _LARGEST_AGREES = 0.02  # to about a 16-bit type's precision
@@ -95,6 +97,34 @@ def distance(a: Trace, value_a: int, b: Trace, value_b: int) -> Distance | None:
     if not gap and any(here[_RANGE_COUNTS]):
         return UNMEASURED  # what differs is among the values that the sketch leaves out
     return Distance(gap, magnitude)
+
+
+def distances(
+    a: Trace, values_a: Indices, here: list[bytes], b: Trace, values_b: Indices, there: list[bytes]
+) -> tuple[Reals, Reals]:
+    """The gaps and magnitudes of `distance`, NaN unless measured. `here` and `there` are the values' fingerprints."""
+    counts, sizes_a, sizes_b = a.sizes_of(values_a), column(list(map(len, here))), column(list(map(len, there)))
+    is_private = a.recording.header.private or b.recording.header.private
+    is_usable = (counts == b.sizes_of(values_b)) & (sizes_a > 0) & (sizes_b > 0) & (not is_private)
+    lengths = np.full((3, len(counts)), np.nan)  # of the difference, and of each side
+
+    def words(fingerprints: list[bytes], chosen: Flags, dtype: str) -> NDArray[Any]:
+        return np.frombuffer(b"".join(itertools.compress(fingerprints, chosen.tolist())), dtype)
+
+    if (whole := is_usable & (counts <= MOST_KEPT_WHOLE) & (sizes_a == 4 * counts) & (sizes_b == sizes_a)).any():
+        x, y = (words(each, whole, "<f4").astype(np.float64) for each in (here, there))
+        lengths[:, whole] = [np.add.reduceat(each**2, starts_of(counts[whole])[:-1]) ** 0.5 for each in (x - y, x, y)]
+    if (sketched := is_usable & (counts > MOST_KEPT_WHOLE)).any():
+        x, y = (words(each, sketched, "<f8").reshape(sketched.sum(), -1) for each in (here, there))
+        has_other_range = (x.view(np.uint8)[:, _RANGE_COUNTS] != y.view(np.uint8)[:, _RANGE_COUNTS]).any(1)
+        x, y = x[:, SKETCH_AT : SKETCH_AT + BUCKETS], y[:, SKETCH_AT : SKETCH_AT + BUCKETS]
+        squares = [np.einsum("ij,ij->i", each, each) for each in (x - y, x, y)]
+        lengths[:, sketched] = np.where(has_other_range, np.nan, np.sqrt(squares))
+    gaps, magnitudes = lengths[0] / np.sqrt(counts), lengths[1:].max(0) / np.sqrt(counts)
+    for row in np.flatnonzero(~((lengths[0] > _LEAST_SQUARED) & (lengths.max(0) <= HUGE))).tolist():
+        found = distance(a, values_a[row], b, values_b[row])
+        gaps[row], magnitudes[row] = (np.nan, np.nan) if found is None or found.state else found[:2]
+    return gaps, magnitudes
 
 
 def could_be_rearranged(a: Trace, value_a: int, b: Trace, value_b: int) -> bool:

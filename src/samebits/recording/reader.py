@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import functools
 import itertools
+import operator
 import os
 import typing
 from array import array
@@ -13,6 +14,7 @@ from typing import Annotated, Any, BinaryIO
 import msgspec
 import numpy as np
 import zstandard
+from numpy.typing import NDArray
 
 from samebits.recording import container, records
 from samebits.recording.container import RecordingError, damaged, is_recording
@@ -88,7 +90,7 @@ class Recording:
         self._fingerprint_sizes: list[int] = []  # by layout
         self._hashed_sizes: list[int] = []
         self._blocks: list[bytes | Extent] = []
-        self._block_starts: list[int] = []
+        self._block_starts = array("q")
         self._tensors: dict[str, list[tuple[int, int]]] = {}
         self._operations_in = functools.lru_cache(maxsize=64)(self._decode_operations)
         self._latest: tuple[int, list[Operation]] = 0, []
@@ -106,6 +108,12 @@ class Recording:
             number = bisect.bisect_right(self._block_starts, index) - 1
             start, operations = self._latest = self._block_starts[number], self._operations_in(number)
         return operations[index - start]
+
+    def operations_at(self, indices: NDArray[np.int64]) -> list[Operation]:
+        starts = np.asarray(self._block_starts)
+        numbers = np.searchsorted(starts, indices, "right") - 1
+        blocks = map(self._operations_in, numbers.tolist())
+        return list(map(operator.getitem, blocks, (indices - starts[numbers]).tolist()))
 
     def name_at(self, index: int) -> str:
         return self.names[self.name_numbers[index]]

@@ -45,7 +45,7 @@ def compose(analysis: Analysis, experiments: Sequence[tuple[Blamed, Experiment]]
         report.compared, report.differing = outcome.compared, len(outcome.seeds)
         return report
     report.blame, report.coverage, report.compared = list(analysis.blame), remarks.coverage(analysis), graph.compared
-    report.differing = len({a.recording.producers[difference.value_a] for difference in graph.differences})
+    report.differing = graph.differing
     report.overlap = overlap(graph, analysis.coverage)
     if graph.differences:
         report.first_difference = points.first_point(graph, graph.differences)

@@ -1,5 +1,7 @@
 """A finding in words: its reason's own, and notes on its way to the results."""
 
+from collections.abc import Sequence
+
 from samebits.analysis.causes import decision
 from samebits.analysis.causes.clue import Clue, Side
 from samebits.analysis.explain.differences import Difference
@@ -83,7 +85,7 @@ def _libraries(clue: Clue, is_of_data: bool) -> str | None:
     return f"{listed(pairs)}." if changed else None
 
 
-def _notes_on(graph: Graph, path: list[Difference], is_tested: bool) -> list[str]:
+def _notes_on(graph: Graph, path: Sequence[Difference], is_tested: bool) -> list[str]:
     notes = []
     discrete = (graph.clue_of(each) for each in path[1:] if each.is_discrete)
     if flip := next((clue for clue in discrete if decision.is_a_flip(clue) and clue.input_distance < GROSS), None):

@@ -4,7 +4,7 @@ import pytest
 
 from samebits.analysis.explain.attribution import attribute
 from samebits.analysis.explain.blame import blame, heaviest_path
-from samebits.analysis.explain.differences import Difference, Input, Seed
+from samebits.analysis.explain.differences import Difference, Differences, Input, Seed
 from samebits.analysis.measure import State
 from samebits.operators import kind_of
 
@@ -19,7 +19,10 @@ def graph():
     noise, fault = node(3e-7), node(4e-4, error=4e-4)
     fault.cause, fault.claim = "tf32", 1.0
     other = node(3e-4, error=3e-4)
-    return [noise, fault, other, node(5e-4, [(0, noise), (1, fault), (2, other)], "aten.add.Tensor")]
+    differences = Differences()
+    for each in (noise, fault, other, node(5e-4, [(0, noise), (1, fault), (2, other)], "aten.add.Tensor")):
+        differences.add(each)
+    return differences
 
 
 def test_a_sums_difference_is_shared_by_the_squares_of_its_terms():

@@ -1,7 +1,7 @@
 """The evidence about one difference, as the cause rules see it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from samebits.analysis import measure
@@ -149,7 +149,7 @@ def grade_at(run: Trace, index: int) -> Grade | None:
 
 
 class Clue:
-    def __init__(self, matching: Matching, differences: list[Difference], difference: Difference) -> None:
+    def __init__(self, matching: Matching, differences: Sequence[Difference], difference: Difference) -> None:
         self.matching = matching
         self._differences = differences
         span = difference.span

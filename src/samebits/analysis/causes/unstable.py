@@ -1,7 +1,7 @@
 """The program magnifies rounding. No single operation shows that, so this rule reads the path to a result."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from samebits.analysis.causes.clue import Clue, Side
 from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
@@ -38,7 +38,7 @@ class SensitiveMetric(Reason, tag="unstable"):
 
 
 def amplifier_on(
-    path: list[Difference], clue_of: Callable[[Difference], Clue], line_of: Callable[[Difference], object]
+    path: Sequence[Difference], clue_of: Callable[[Difference], Clue], line_of: Callable[[Difference], object]
 ) -> tuple[Difference, Diagnosis]:
     """`path` leads from a result back to the rounding that most of its difference began as."""
     path = path[::-1]

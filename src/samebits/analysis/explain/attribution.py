@@ -1,9 +1,13 @@
 """Splits an output's difference among the inputs that differ and the operation's own rounding."""
 
 import math
+from typing import NamedTuple
+
+import numpy as np
 
 from samebits.analysis.explain.differences import Difference, Input
-from samebits.analysis.measure import State
+from samebits.analysis.measure import Reals, State
+from samebits.analysis.trace.trace import Indices
 from samebits.numerics import CLEAR, DECISIVE, GROSS
 from samebits.operators import MAY_DROP_ELEMENTS, SUMS, Kind
 from samebits.recording.records import Argument
@@ -47,7 +51,8 @@ def _measured_parts(
             part = 0.0
             unknown.append(position)
         elif kind is not None and kind.adds(argument) and source.state is State.MEASURED:
-            part = source.gap * _weight(kind, argument, arguments, read_count or source.count, difference.count)
+            weight = weight_as_a_term(kind, argument, arguments, read_count or source.count, difference.count)
+            part = source.gap * weight
             if part > DECISIVE * gap and (0 < read_count < source.count or kind.family in MAY_DROP_ELEMENTS):
                 part = 0.0  # most of that difference lies outside the elements that were taken
                 unknown.append(position)
@@ -80,12 +85,44 @@ def _measured_parts(
     return parts
 
 
+class Operands(NamedTuple):
+    """The inputs of many outputs, all of them measured."""
+
+    rows: Indices  # of their outputs
+    gaps: Reals
+    relatives: Reals
+    weights: Reals  # see `weight_as_a_term`
+
+
+def attribute_many(gaps: Reals, magnitudes: Reals, own: Reals, inputs: Operands) -> tuple[Reals, Reals]:
+    """What `attribute` gives as `inherited` and `shares`. NaN where a part is far too large, and needs its care."""
+    rows, is_term = inputs.rows, ~np.isnan(inputs.weights)
+
+    def together(parts: Reals) -> Reals:
+        found = np.zeros(len(gaps))
+        np.hypot.at(found, rows, parts)
+        return found
+
+    parts = np.where(is_term, inputs.gaps * inputs.weights, inputs.relatives * magnitudes[rows])
+    parts[parts > DECISIVE * gaps[rows]] = np.nan
+    added, prior = together(np.where(is_term, parts, 0.0)), together(np.where(is_term, 0.0, parts))
+    left = np.maximum(np.where(added < gaps, gaps * np.sqrt(1 - (added / gaps) ** 2), 0.0), _TRACE * gaps)
+    parts *= np.where(~is_term & ((added > 0) & (prior > left))[rows], (left / prior)[rows], 1.0)
+    inherited = together(parts)
+    totals = np.hypot(inherited, own)
+    return np.where(totals > 0, inherited, np.nan), (parts / totals[rows]) ** 2
+
+
 def _less(total: float, part: float) -> float:
     return total * math.sqrt(1 - (part / total) ** 2) if part < total else 0.0
 
 
-def _weight(kind: Kind, argument: str, arguments: dict[str, Argument], count: int, output_count: int) -> float:
-    """How the root mean square of a difference changes on its way into the output."""
+def weight_as_a_term(
+    kind: Kind, argument: str, arguments: dict[str, Argument], count: float, output_count: int
+) -> float:
+    """How the root mean square of a difference changes on its way into the output. NaN if the input is no term."""
+    if not kind.adds(argument):
+        return math.nan
     family = kind.family
     if family in ("cat", "stack") or argument in ("values", "src", "source"):
         return math.sqrt(min(1.0, count / output_count))

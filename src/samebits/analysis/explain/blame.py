@@ -1,9 +1,10 @@
 """Walks back from the results that differ, along the inputs that carry the difference, to where it is made."""
 
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from samebits.analysis.explain.differences import Difference, Seed
+from samebits.analysis.explain.differences import Difference, Differences, Seed
 
 _FAINTEST = 1e-200  # a share that keeps shrinking must not vanish: reaching the results at all decides the verdict
 
@@ -17,8 +18,8 @@ class Blame:
     magnified: float = 0.0  # how much of the rounding ends up in results that changed
 
 
-def blame(differences: list[Difference], seeds: Iterable[Seed]) -> Blame:
-    changed, unchanged = [0.0] * len(differences), [0.0] * len(differences)
+def blame(differences: Differences, seeds: Iterable[Seed]) -> Blame:
+    changed, unchanged = (array("d", [0.0]) * len(differences) for _ in range(2))
     for seed in seeds:
         (changed if seed.has_changed else unchanged)[seed.node] += seed.weight or _FAINTEST
     found = Blame()
@@ -26,10 +27,9 @@ def blame(differences: list[Difference], seeds: Iterable[Seed]) -> Blame:
         bad, mild = changed[node], unchanged[node]
         if not bad and not mild:
             continue
-        difference = differences[node]
-        shares = difference.shares
+        difference, (inputs, shares) = differences.examined.get(node), differences.inputs_of(node)
         inherited = sum(shares)
-        if difference.cause is not None and (bad or not difference.is_conditional):
+        if difference is not None and difference.cause is not None and (bad or not difference.is_conditional):
             claim = difference.claim if inherited else 1.0
             found.causes[node] = max(_FAINTEST, claim * (bad if difference.is_conditional else bad + mild))
             bad *= (1 - claim) / (inherited or 1)
@@ -41,36 +41,35 @@ def blame(differences: list[Difference], seeds: Iterable[Seed]) -> Blame:
             found.magnified += bad * (1 - inherited)
         if own > 0:
             found.rounding[node] = own
-        for source, share in zip(difference.inputs, shares):
-            if share:
-                changed[source] += bad and max(bad * share, _FAINTEST)
-                unchanged[source] += mild and max(mild * share, _FAINTEST)
+        for source, share in zip(inputs, shares):
+            if share and bad:
+                changed[source] += max(bad * share, _FAINTEST)
+            if share and mild:
+                unchanged[source] += max(mild * share, _FAINTEST)
     return found
 
 
-def rounding_path(differences: list[Difference], start: int) -> list[Difference]:
+def rounding_path(differences: Differences, start: int) -> Sequence[Difference]:
     """From a difference back to the rounding that most of it began as."""
-    path = [differences[start]]
-    while path[-1].inputs:
-        difference = path[-1]
-        carried = [(share * (1 - differences[n].fault), n) for n, share in zip(difference.inputs, difference.shares)]
-        share, node = max(carried)
-        is_made_here = share < 1 - sum(difference.shares) and difference.relative > 10 * differences[node].relative
-        if is_made_here or not share:
-            break
-        path.append(differences[node])
-    return path
+    path, faults, relatives = array("q", [start]), differences.faults, differences.relatives
+    while True:
+        inputs, shares = differences.inputs_of(path[-1])
+        share, node = max([(share * (1 - faults[n]), n) for n, share in zip(inputs, shares)], default=(0.0, -1))
+        if not share or (share < 1 - sum(shares) and relatives[path[-1]] > 10 * relatives[node]):  # it is made here
+            return differences.at(path)
+        path.append(node)
 
 
-def heaviest_path(differences: list[Difference], start: int, end: int) -> list[int]:
+def heaviest_path(differences: Differences, start: int, end: int) -> list[int]:
     """From one difference back to an earlier one, by the inputs that carry most of the earlier one's part."""
-    carried = {end: 1.0}
-    for node in range(end + 1, start + 1):
-        difference = differences[node]
-        if part := sum(carried.get(source, 0.0) * share for source, share in zip(difference.inputs, difference.shares)):
-            carried[node] = max(part, _FAINTEST)
-    path = [start] if start in carried else []
+    if start < end:
+        return []
+    carried = array("d", [0.0]) * (start + 1)
+    carried[end] = 1.0
+    for node, source, share in differences.edges(end + 1, start + 1):
+        if part := carried[source] * share:
+            carried[node] = max(carried[node] + part, _FAINTEST)
+    path = [start] if carried[start] else []
     while path and path[-1] != end:
-        difference = differences[path[-1]]
-        path.append(max((carried.get(n, 0.0) * share, n) for n, share in zip(difference.inputs, difference.shares))[1])
+        path.append(max([(carried[n] * share, n) for n, share in zip(*differences.inputs_of(path[-1]))])[1])
     return path

@@ -1,14 +1,16 @@
 """The graph that blame walks: a node for each match whose values differ."""
 
 import enum
-from collections.abc import Sequence
-from typing import NamedTuple
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, overload
 
+import numpy as np
 from msgspec import Struct
 
 from samebits.analysis.match.matching import Match
-from samebits.analysis.measure import State, Way, whole_values
-from samebits.analysis.trace.trace import Trace
+from samebits.analysis.measure import Reals, State, Way, whole_values
+from samebits.analysis.trace.trace import Indices, Trace, column
 
 
 class Span(NamedTuple):
@@ -46,6 +48,7 @@ class Difference(Struct, gc=False):
     fault: float = 0.0  # how much of it comes from causes other than rounding
     of_formulas: float = 0.0  # how much from other formulas, which may cancel later
     unit: float = 0.0  # the coarsest precision that both runs used on the way here
+    node: int = -1  # its own place in the list
 
     @property
     def is_only_in_b(self) -> bool:
@@ -68,6 +71,155 @@ class Difference(Struct, gc=False):
         """Empty unless both are small enough to be kept, and stand in the same order."""
         here, there = whole_values(a, self.value_a), whole_values(b, self.value_b)
         return ((), ()) if here is None or there is None or self.way is not Way.IN_ORDER else (here, there)
+
+
+class Columns(NamedTuple):
+    """Ordinary differences, a row for each. See `Difference` for the meanings."""
+
+    values_a: Indices
+    values_b: Indices
+    counts: Indices
+    gaps: Reals
+    magnitudes: Reals
+    relatives: Reals
+    inherited: Reals
+    own: Reals
+    units: Reals
+    first_inputs: Indices  # and one past the end, into the next two
+    links: Indices
+    shares: Reals
+
+
+class Differences(Sequence[Difference]):
+    """All of a graph's, each after its inputs. An ordinary one is a row, and becomes an object when it is asked for.
+
+    A million objects would take 0.6 GB. So what goes through all differences reads the columns.
+    """
+
+    def __init__(self) -> None:
+        self.examined: dict[int, Difference] = {}  # the others, by node
+        self.values_a, self.values_b, self._counts = (array("q") for _ in range(3))
+        self._gaps, self._magnitudes, self.relatives, self._inherited, self._own = (array("d") for _ in range(5))
+        self.units, self.faults, self._of_formulas = (array("d") for _ in range(3))
+        self.first_inputs, self.inputs, self.shares = array("q", [0]), array("q"), array("d")
+        self._figures: tuple[array[Any], ...] = (  # in the order of `Columns`
+            *(self.values_a, self.values_b, self._counts, self._gaps, self._magnitudes),
+            *(self.relatives, self._inherited, self._own, self.units),
+        )
+
+    def __len__(self) -> int:
+        return len(self.values_a)
+
+    @overload
+    def __getitem__(self, node: int) -> Difference: ...
+    @overload
+    def __getitem__(self, node: slice) -> Sequence[Difference]: ...
+    def __getitem__(self, node: int | slice) -> Difference | Sequence[Difference]:
+        if isinstance(node, slice):
+            return self.at(range(len(self))[node])
+        return self.examined.get(node) or self._of_row(node if node >= 0 else range(len(self))[node])
+
+    def at(self, nodes: Sequence[int]) -> Sequence[Difference]:
+        return _Chosen(self, nodes)
+
+    def _of_row(self, node: int) -> Difference:
+        start, end = self.first_inputs[node], self.first_inputs[node + 1]
+        return Difference(
+            self.values_a[node],
+            self.values_b[node],
+            self._gaps[node],
+            self._magnitudes[node],
+            State.MEASURED,
+            self._counts[node],
+            is_discrete=False,
+            relative=self.relatives[node],
+            inherited=self._inherited[node],
+            own=self._own[node],
+            inputs=tuple(self.inputs[start:end]),
+            shares=tuple(self.shares[start:end]),
+            fault=self.faults[node],
+            of_formulas=self._of_formulas[node],
+            unit=self.units[node],
+            node=node,
+        )
+
+    def add(self, new: Difference) -> int:
+        """It must be complete."""
+        new.node = len(self)
+        self.examined[new.node] = new
+        figures = new.value_a, new.value_b, new.count, new.gap, new.magnitude, new.relative, new.inherited, new.own
+        for stored, figure in zip(self._figures, (*figures, new.unit)):
+            stored.append(figure)
+        self.faults.append(new.fault)
+        self._of_formulas.append(new.of_formulas)
+        self.inputs.extend(new.inputs)
+        self.shares.extend(new.shares)
+        self.first_inputs.append(len(self.inputs))
+        return new.node
+
+    def add_rows(self, columns: Columns, start: int, end: int, nodes: Indices) -> None:
+        """`nodes` are by link, and get these rows' too."""
+        first, first_inputs = len(self), columns.first_inputs[start : end + 1]
+        inputs = slice(first_inputs[0], first_inputs[-1])
+        nodes[columns.values_a[start:end]] = np.arange(first, first + end - start)
+        for stored, figures in zip(self._figures, columns):
+            stored.frombytes(figures[start:end].tobytes())
+        self.first_inputs.frombytes((first_inputs[1:] - first_inputs[0] + len(self.inputs)).tobytes())
+        self.inputs.frombytes(nodes[columns.links[inputs]].tobytes())
+        self.shares.frombytes(columns.shares[inputs].tobytes())
+        faults, of_formulas, units = self.faults, self._of_formulas, self.units
+        for stored in (faults, of_formulas):
+            stored.frombytes(bytes(stored.itemsize * (end - start)))
+        for node, source, share in self.edges(first, len(self)):
+            if faults[source]:
+                faults[node] += share * faults[source]
+                of_formulas[node] += share * of_formulas[source]
+            if units[source] > units[node] and share:
+                units[node] = units[source]
+
+    def edges(self, start: int, end: int) -> Iterator[tuple[int, int, float]]:
+        """Each of these nodes with each of its inputs, and that one's share."""
+        first_inputs = column(self.first_inputs[start : end + 1])
+        inputs = slice(first_inputs[0], first_inputs[-1])
+        return zip(
+            np.repeat(np.arange(start, end), np.diff(first_inputs)).data, self.inputs[inputs], self.shares[inputs]
+        )
+
+    def inputs_of(self, node: int) -> tuple[Sequence[int], Sequence[float]]:
+        """And their shares."""
+        start, end = self.first_inputs[node], self.first_inputs[node + 1]
+        return self.inputs[start:end], self.shares[start:end]
+
+    def has_span(self, node: int) -> bool:
+        return node in self.examined and self.examined[node].span is not None
+
+    def thinned(self, most: int, wanted: Iterable[Difference]) -> Sequence[Difference]:
+        """Each stretch is represented by those wanted, its smallest and largest distance, and its first cause."""
+        stride, relatives = max(1, 3 * len(self) // most) if len(self) > most else 1, np.asarray(self.relatives)
+        picks: list[list[int]] = [[] for _ in range(0, len(self), stride)]
+        for node in sorted({difference.node for difference in wanted} - {-1}):
+            picks[node // stride].append(node)
+        first_causes = {node // stride: node for node, each in reversed(self.examined.items()) if each.cause}
+        for number, start in enumerate(range(0, len(self), stride)):
+            stretch = relatives[start : start + stride]
+            picks[number] += [start + int(stretch.argmin()), start + int(stretch.argmax())]
+            picks[number] += [first_causes[number]] if number in first_causes else []
+        return self.at([node for nodes in picks for node in dict.fromkeys(nodes)])
+
+
+class _Chosen(Sequence[Difference]):
+    def __init__(self, differences: Differences, nodes: Sequence[int]) -> None:
+        self._differences, self._nodes = differences, nodes
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def __iter__(self) -> Iterator[Difference]:
+        return map(self._differences.__getitem__, self._nodes)
+
+    def __getitem__(self, place: Any) -> Any:
+        nodes = self._nodes[place]
+        return _Chosen(self._differences, nodes) if isinstance(place, slice) else self._differences[nodes]
 
 
 class Form(enum.Enum):

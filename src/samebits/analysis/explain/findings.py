@@ -1,7 +1,7 @@
 """Turns blame into suspects: one per cause and line, in order of effect on the results."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 
 from samebits.analysis import causes
 from samebits.analysis.causes import unstable
@@ -36,7 +36,7 @@ class Blamed:
     diagnosis: Diagnosis
     nodes: list[int]  # all of them, heaviest first
     share: float | None  # None if it does not reach the results
-    path: list[Difference] = field(default_factory=list)  # from it to the result that changed most
+    path: Sequence[Difference] = ()  # from it to the result that changed most
     is_share_known: bool = True
 
     @property
@@ -91,17 +91,15 @@ class Findings:
 
     def _by_site(self, found: Blame) -> list[tuple[Site, float]]:
         weights: dict[Site, float] = {}
-        for node, weight in (*found.causes.items(), *found.rounding.items()):
-            site = self._graph.site_of(self._differences[node])
-            weights[site] = weights.get(site, 0.0) + weight / self._total
+        for part in (found.causes, found.rounding):
+            for site, nodes in self._graph.grouped(list(part), self._graph.site_of).items():
+                weights[site] = sum((part[node] / self._total for node in nodes), weights.get(site, 0.0))
         return sorted(weights.items(), key=lambda entry: -entry[1])
 
     def _grouped(self, weights: dict[int, float], by_cause: bool) -> list[list[int]]:
         """Heaviest first, both the groups and within them."""
-        groups: dict[Hashable, list[int]] = {}
-        for node in sorted(weights, key=lambda node: (-weights[node], node)):
-            difference = self._differences[node]
-            groups.setdefault((by_cause and difference.cause, self._line_of(difference)), []).append(node)
+        heaviest = sorted(sorted(weights), key=weights.__getitem__, reverse=True)
+        groups = self._graph.grouped(heaviest, lambda each: (by_cause and each.cause, self._line_of(each)))
         return sorted(groups.values(), key=lambda nodes: -sum(weights[node] for node in nodes))
 
     def _of_causes(self, weights: dict[int, float], reaches_results: bool) -> list[Blamed]:
@@ -124,11 +122,11 @@ class Findings:
     def _clearest(self, nodes: list[int], weights: dict[int, float]) -> int:
         """The first of the heavy ones, since later ones are muddied by what they inherit. A cast says least."""
         heavy = [node for node in nodes if weights[node] >= weights[nodes[0]] / NOTICEABLE]
-        return min(heavy, key=lambda node: (self._differences[node].span is not None, node))
+        return min(heavy, key=lambda node: (self._differences.has_span(node), node))
 
-    def _path_to_the_results(self, node: int) -> list[Difference]:
+    def _path_to_the_results(self, node: int) -> Sequence[Difference]:
         nodes = heaviest_path(self._differences, self._changed[0].node, node) if self._changed else []
-        return [self._differences[each] for each in reversed(nodes)]
+        return self._differences.at(nodes[::-1])
 
     def _of_instability(self, found: Blame, outcome: Outcome) -> Blamed | None:
         """If most of what changed the results began as rounding, something magnified it."""
@@ -160,7 +158,7 @@ class Findings:
         """Causes whose effect dies out, and failing any finding at all, the rounding that does."""
         stray = {
             node: difference.claim * min(difference.relative, 1.0)
-            for node, difference in enumerate(self._differences)
+            for node, difference in self._differences.examined.items()
             if difference.cause and not difference.is_conditional and node not in found.causes
         }
         if doubtful := {node for node in stray if _may_cancel(self._differences[node])}:
@@ -170,7 +168,7 @@ class Findings:
         listing = [each for each in self._of_causes(stray, reaches_results=False) if each.key not in known]
         if listing or listed_already:
             return listing
-        origins = {node: each.relative for node, each in enumerate(self._differences) if not each.inputs}
+        origins = {node: each.relative for node, each in self._differences.examined.items() if not each.inputs}
         return self._of_rounding(origins, None)
 
 

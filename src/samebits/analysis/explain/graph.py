@@ -1,49 +1,73 @@
 """Walks the matches from start to end, and makes a node for each whose values differ."""
 
-import functools
+import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+import numpy as np
 
 from samebits.analysis import measure
 from samebits.analysis.arguments import changed_arguments, relative_change
 from samebits.analysis.causes import diagnose
-from samebits.analysis.causes.clue import Clue, grade_at
+from samebits.analysis.causes.clue import Clue
 from samebits.analysis.explain.attribution import attribute
-from samebits.analysis.explain.differences import Difference, Input, Span
+from samebits.analysis.explain.differences import Difference, Differences, Input, Span
 from samebits.analysis.explain.hidden_links import HiddenLinks
 from samebits.analysis.explain.memory import Buffers
+from samebits.analysis.explain.ordinary import (
+    Batch,
+    Batches,
+    is_ordinary_call,
+    is_ordinary_gap,
+    own_rounding,
+    shared_unit,
+)
 from samebits.analysis.explain.reconvergence import OF_FORMULAS, without_cancelled
 from samebits.analysis.explain.subgraphs import Reading, Subgraphs
 from samebits.analysis.explain.vanishing import vanishing_side
 from samebits.analysis.match.matching import Match, Matching
 from samebits.analysis.match.order import in_order
 from samebits.analysis.measure import State, Way
-from samebits.analysis.trace.trace import FEEDS_RESULTS, Trace
+from samebits.analysis.trace.trace import FEEDS_RESULTS, Trace, column
 from samebits.numerics import GROSS
-from samebits.operators import SELECTIONS, STEPS
 from samebits.recording import records
 from samebits.recording.dtypes import FLOAT32_UNIT
 from samebits.recording.records import Operation, Site
 
-# Within these no rule would answer, so none is asked.
-_ORDINARY_JUMP = 8
-_ORDINARY_ERROR, _ORDINARY_NARROW_ERROR = 64, 2  # roundings
+_BATCH = 2048  # operations
 _STRETCH_ERROR = 16  # roundings that other operations may add on their way to one value
+
+Key = TypeVar("Key", bound=Hashable)
 
 
 class Graph:
     def __init__(self, matching: Matching) -> None:
         self.matching = matching
         self.a, self.b = matching.a, matching.b
-        self.differences: list[Difference] = []  # each after its inputs
+        self.differences = Differences()
         self.absorbed: set[int] = set()  # differences that fed a decision on the way to the results, and left it alone
-        self.compared = 0  # operations of a
         self._subgraphs = Subgraphs(matching, self.differences)
         self._buffers = Buffers(self.a, self.differences)
         self._hidden = HiddenLinks(self.differences)
         self._has_other_formulas = False
-        for index in in_order(matching):
-            self._visit(index)
+        self._has_factors = bool(matching.groups)  # or may have, with no stretch before them
+        batches, order = Batches(matching), in_order(matching)
+        while indices := list(itertools.islice(order, _BATCH)):
+            self._visit_all(indices, batches.of(indices))
+
+    @property
+    def compared(self) -> int:
+        """Operations of a."""
+        recording, matched_again = self.a.recording, [v for v, each in self.matching.second_matches.items() if each]
+        is_compared = np.isin(column(recording.first_values)[:-1], matched_again)
+        is_compared[column(recording.producers)[column(self.matching.side_a.links)[:-1] >= 0]] = True
+        return int(is_compared.sum())
+
+    @property
+    def differing(self) -> int:
+        """Operations of a."""
+        return int(np.count_nonzero(np.bincount(column(self.a.recording.producers)[self.differences.values_a])))
 
     def node_of(self, value_a: int) -> int:
         """The difference of this value's first match, or -1."""
@@ -70,18 +94,44 @@ class Graph:
             return there
         return site
 
+    def grouped(self, nodes: list[int], key: Callable[[Difference], Key]) -> dict[Key, list[int]]:
+        """Keeps their order. Of an ordinary difference, the key may depend only on its sites."""
+        differences, chosen = self.differences, column(nodes)
+        here, there = (
+            column(trace.recording.site_numbers)[column(trace.recording.producers)[column(values)[chosen]]]
+            for trace, values in ((self.a, differences.values_a), (self.b, differences.values_b))
+        )
+        sorts = np.where(
+            np.isin(chosen, list(differences.examined)), ~chosen, here * len(self.b.recording.sites) + there
+        )
+        groups: dict[Key, list[int]] = {}
+        by_sort: dict[int, list[int]] = {}
+        for node, sort in zip(nodes, sorts.data):
+            if sort not in by_sort:
+                by_sort[sort] = groups.setdefault(key(differences[node]), [])
+            by_sort[sort].append(node)
+        return groups
+
     def rank_of(self, difference: Difference) -> int | None:
         here = self.a.rank_at(self.a.recording.producers[difference.value_a])
         return self.b.rank_at(self.b.recording.producers[difference.value_b]) if here is None else here
 
+    def _visit_all(self, indices: list[int], batch: Batch) -> None:
+        nodes = column(self._subgraphs.nodes)
+        for start, end in batch.runs():
+            if not batch.is_settled[start] or (self._has_factors and batch.is_gross[start:end].any()):
+                for index in indices[start:end]:
+                    self._visit(index)
+            elif batch.first_rows[start] < batch.first_rows[end]:
+                self.differences.add_rows(batch.columns, batch.first_rows[start], batch.first_rows[end], nodes)
+
     def _visit(self, index: int) -> None:
         matching, recording, nodes = self.matching, self.a.recording, self._subgraphs.nodes
-        links, is_compared = matching.side_a.links, False
+        links = matching.side_a.links
         values: Sequence[int] = recording.values_at(index)
         if len(values) > 1 and self.a.kind_at(index).is_opaque:  # one may be computed from another
             values = sorted(values, key=matching.twins.__getitem__)
         for value in values:
-            is_compared |= links[value] >= 0
             if links[value] == value:
                 other = matching.twins[value]
                 nodes[value] = self._compare(value, other, matching.matches.get(value))
@@ -91,7 +141,6 @@ class Graph:
                     self._subgraphs.memory_nodes[value] = self._buffers.after_write(value, nodes[value], before)
             for match in matching.second_matches.get(value, ()):
                 nodes[match.link] = self._compare(value, match.values_b[0], match)
-        self.compared += is_compared or bool(matching.second_matches.get(recording.first_values[index]))
 
     def _compare(self, value: int, other: int, match: Match | None) -> int:
         a, b = self.a, self.b
@@ -140,41 +189,32 @@ class Graph:
             )
             if (found := measure.factor_between(a, values[0], b, values[1])) is not None:
                 difference.factor, difference.gap = found[0], found[1] * difference.magnitude
+                self._has_factors = True
 
     def _add_operation(self, difference: Difference, inputs: list[Input], index: int, partner: int) -> int:
         a, b = self.a, self.b
         here, there, kind = a.recording[index], b.recording[partner], a.kind_at(index)
-        unit_a, unit_b = a.elements[here.writes[0].layout].unit, b.elements[there.writes[0].layout].unit
-        grade_a, grade_b = grade_at(a, index), grade_at(b, partner)
-        error_a = grade_a.error if grade_a is not None and grade_a.error > unit_a / 2 else unit_a / 2
-        error_b = grade_b.error if grade_b is not None and grade_b.error > unit_b / 2 else unit_b / 2
-        if kind.family in SELECTIONS:
-            error_a = error_b = 0.0
+        rounding = own_rounding(a, index, b, partner)
         if _is_shifted_stream(here, there) and (earlier := self._hidden.for_random_numbers()):
             attribute(difference, earlier, None, {}, 0.0)
             return self._add(difference, earlier, 0.0, is_ordinary=True)
         if self._has_other_formulas:
-            inputs = without_cancelled(inputs, difference, kind, max(unit_a, unit_b), self.differences)
+            inputs = without_cancelled(inputs, difference, kind, rounding.coarser_unit, self.differences)
         is_regular = bool(here.reads) and not kind.is_source and here.arguments == there.arguments
         if not is_regular or difference.reads_other_values:
             hidden = self._hidden_inputs(difference, here, there)
             difference.is_guessed = bool(hidden)
             inputs = inputs + hidden
-        attribute(
-            difference, inputs, None if difference.is_guessed else kind, here.arguments, math.hypot(error_a, error_b)
-        )
+        attribute(difference, inputs, None if difference.is_guessed else kind, here.arguments, rounding.error)
         is_ordinary = (
-            is_regular
+            here.reads
             and inputs
-            and unit_a == unit_b
-            and max(error_a, error_b)
-            <= (_ORDINARY_ERROR if unit_a <= FLOAT32_UNIT else _ORDINARY_NARROW_ERROR) * unit_a
+            and rounding.is_ordinary
+            and is_ordinary_call(here, there)
             and not (difference.state or difference.is_discrete or difference.span or difference.reads_other_values)
-            and not (here.details and "generator" in here.details)
-            and difference.gap <= _ORDINARY_JUMP * (difference.inherited + difference.own)
-            and kind.family not in STEPS
+            and is_ordinary_gap(difference.gap, difference.inherited, difference.own)
         )
-        node = self._add(difference, inputs, _shared_unit(unit_a, unit_b), bool(is_ordinary))
+        node = self._add(difference, inputs, rounding.unit, bool(is_ordinary))
         if difference.state is State.RESHAPED:
             self._hidden.latest_reshaped = node
         if here.name == records.EXIT and here.reads:
@@ -201,14 +241,14 @@ class Graph:
         hidden = self._hidden.for_control_flow()
         difference.is_guessed = bool(hidden)
         units = self.a.unit_of(difference.value_a), self.b.unit_of(difference.value_b)
-        error = self._stretch_error(span, inputs, _shared_unit(*units))
+        error = self._stretch_error(span, inputs, shared_unit(*units))
         if self._has_other_formulas:
             inputs = without_cancelled(inputs, difference, None, max(units), self.differences)
         error = max(error, max(units) / 2) if difference.way is Way.IN_ANY_ORDER else error
         if difference.gap > GROSS * difference.magnitude and vanishing_side(self.a, self.b, difference):
             error = difference.gap / difference.magnitude
         attribute(difference, inputs + hidden, None, {}, error)
-        node = self._add(difference, inputs + hidden, _shared_unit(*units), is_ordinary=False)
+        node = self._add(difference, inputs + hidden, shared_unit(*units), is_ordinary=False)
         if self._hidden.extra_draw is None and difference.cause:
             draws = self.a.draws_among(span.operations_a), self.b.draws_among(span.operations_b)
             self._hidden.extra_draw = node if bool(draws[0]) != bool(draws[1]) else None
@@ -240,9 +280,8 @@ class Graph:
             left = (1 - diagnosis.claim) / inherited if inherited else 0.0
             fault = diagnosis.claim + left * fault
             of_formulas = diagnosis.claim * (diagnosis.cause in OF_FORMULAS) + left * of_formulas
-        difference.fault, difference.of_formulas = fault or 0.0, of_formulas or 0.0  # a million can share one zero
-        self.differences.append(difference)
-        return len(self.differences) - 1
+        difference.fault, difference.of_formulas = fault or 0.0, of_formulas or 0.0  # many can share one zero
+        return self.differences.add(difference)
 
 
 def _is_shaped_otherwise(a: Trace, value: int, b: Trace, other: int) -> bool:
@@ -256,9 +295,3 @@ def _is_shifted_stream(here: Operation, there: Operation) -> bool:
         return False
     is_same_seed = here.details.get("seed") == there.details.get("seed")
     return is_same_seed and here.details["generator"] != there.details.get("generator")
-
-
-@functools.cache
-def _shared_unit(unit_a: float, unit_b: float) -> float:
-    """The precision to expect of both. A 16-bit type on one side is a cause, but float32 beside float64 is not."""
-    return min(max(unit_a, unit_b), max(min(unit_a, unit_b), FLOAT32_UNIT))

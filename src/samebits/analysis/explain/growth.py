@@ -6,32 +6,31 @@ import math
 import statistics
 from itertools import takewhile
 
-from samebits.analysis.explain.differences import Difference
-from samebits.analysis.measure import State
+import numpy as np
+
+from samebits.analysis.explain.differences import Differences
 from samebits.analysis.report import Growth
-from samebits.analysis.trace.trace import Trace
+from samebits.analysis.trace.trace import Trace, column
 
 _FEWEST_STEPS = 3
 _LEVELLED_OFF = 0.1
 _JUMP = 30
 
 
-def growth(run: Trace, differences: list[Difference], first_step: int) -> Growth | None:
+def growth(run: Trace, differences: Differences, first_step: int) -> Growth | None:
     """A step's distance is the median over the gradients that differ. `first_step` is the number of the run's first."""
     starts = step_starts(run)
     if len(starts) < _FEWEST_STEPS:
         return None
-    producers = run.recording.producers
-    by_step: dict[int, list[float]] = {}
-    for difference in differences:
-        is_gradient = run.recording.site_at(producers[difference.value_a]).backward
-        if is_gradient and difference.state is State.MEASURED and not difference.is_discrete and difference.relative:
-            step = first_step + max(0, bisect.bisect_right(starts, producers[difference.value_a]) - 1)
-            by_step.setdefault(step, []).append(difference.relative)
-    steps = sorted(by_step)
+    indices, relatives = column(run.recording.producers)[differences.values_a], np.asarray(differences.relatives)
+    counts = run.are_backward[indices] & (relatives != 0)
+    counts[[node for node, difference in differences.examined.items() if not difference.has_size]] = False
+    numbers = first_step + np.maximum(0, np.searchsorted(starts, indices[counts], "right") - 1)
+    order = np.argsort(numbers, kind="stable")
+    steps, firsts = (each.tolist() for each in np.unique(numbers[order], return_index=True))
     if len(steps) < 2:
         return None
-    levels = [statistics.median(by_step[step]) for step in steps]
+    levels = [statistics.median(each.tolist()) for each in np.split(relatives[counts][order], firsts[1:])]
     end = next((position for position, level in enumerate(levels) if level > _LEVELLED_OFF), len(levels) - 1)
     rises = [math.log(after / before) for before, after in itertools.pairwise(levels[: end + 1])]
     jump = max(range(len(rises)), key=rises.__getitem__, default=None)
@@ -47,20 +46,15 @@ def growth(run: Trace, differences: list[Difference], first_step: int) -> Growth
     return Growth(first_step + len(starts), steps[0], levels[0], levels[-1], factor, steps[end], *jumped)
 
 
-def parts_at_step(trace: Trace, differences: list[Difference], first_step: int) -> int | None:
+def parts_at_step(trace: Trace, differences: Differences, first_step: int) -> int | None:
     """The number of updates that the weights had had when a cause first showed."""
-    first = (
-        next((each for each in differences if each.cause and each.factor == 1), None)
-        if trace.first_backward is not None
-        else None
-    )
-    if first is None:
+    first = next((each for each in differences.examined.values() if each.cause and each.factor == 1), None)
+    if first is None or trace.first_backward is None:
         return None
     recording, index = trace.recording, trace.recording.producers[first.value_a]
-    is_backward = [recording.sites[site].backward for site in recording.site_numbers[: index + 1]]
     updates = set(_updates(trace))
     steps, state = first_step, "forward"
-    for position, backward in enumerate(is_backward):
+    for position, backward in enumerate(trace.are_backward[: index + 1].tolist()):
         if backward:
             state = "backward"
         elif state == "backward" and position in updates:
@@ -89,10 +83,5 @@ def _updates(run: Trace) -> list[int]:
 
 def backward_passes(run: Trace) -> list[int]:
     """Each begins with the gradient of ones that `backward()` makes, which checkpointing's recomputations do not."""
-    recording = run.recording
-    if run.first_backward is None:
-        return []
-    is_backward = [site.backward for site in recording.sites]
-    flags = [is_backward[site] for site in recording.site_numbers]
-    entries = [index for index in range(1, len(flags)) if flags[index] and not flags[index - 1]]
+    entries = (np.flatnonzero(run.are_backward[1:] & ~run.are_backward[:-1]) + 1).tolist()
     return [index for index in entries if run.kind_at(index - 1).family == "ones_like"] or entries

@@ -6,7 +6,7 @@ link says so.
 """
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from samebits.analysis.explain.differences import Difference, Input
 from samebits.analysis.measure import State
@@ -18,7 +18,7 @@ _LOOK_BACK = 16
 
 
 class HiddenLinks:
-    def __init__(self, differences: list[Difference]) -> None:
+    def __init__(self, differences: Sequence[Difference]) -> None:
         self._differences = differences
         self._exits: collections.deque[int] = collections.deque(maxlen=_REMEMBERED)
         self._conditions: set[int] = set()

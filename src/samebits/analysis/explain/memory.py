@@ -2,7 +2,7 @@
 
 import math
 
-from samebits.analysis.explain.differences import Difference
+from samebits.analysis.explain.differences import Difference, Differences
 from samebits.analysis.measure import State
 from samebits.analysis.trace.trace import Trace
 
@@ -17,7 +17,7 @@ class _Cover:
 
 
 class Buffers:
-    def __init__(self, trace: Trace, differences: list[Difference]) -> None:
+    def __init__(self, trace: Trace, differences: Differences) -> None:
         self._trace = trace
         self._differences = differences
         self._covers: dict[int, _Cover] = {}  # by the latest write
@@ -62,5 +62,4 @@ class Buffers:
         merged.fault = shares[0] * first.fault + shares[1] * second.fault
         merged.of_formulas = shares[0] * first.of_formulas + shares[1] * second.of_formulas
         merged.unit = max(first.unit, second.unit)
-        self._differences.append(merged)
-        return len(self._differences) - 1
+        return self._differences.add(merged)

@@ -32,24 +32,15 @@ def point_of(graph: Graph, difference: Difference) -> Point:
     )
 
 
-def first_point(graph: Graph, differences: list[Difference]) -> Point:
+def first_point(graph: Graph, differences: Sequence[Difference]) -> Point:
     """Values that differ only in type are passed over if there is more to show."""
     return point_of(graph, next((each for each in differences if each.relative), differences[0]))
 
 
 def points(graph: Graph, findings: Sequence[Blamed]) -> list[Point]:
     """In a long run, each stretch is represented by its largest and smallest distance, its first cause and findings."""
-    differences, lineage = graph.differences, _Lineage(graph, findings)
-    named = {id(blamed.clue.difference) for blamed in findings}
-    stride = max(1, 3 * len(differences) // _MOST_POINTS) if len(differences) > _MOST_POINTS else 1
-    chosen: list[Difference] = []
-    for start in range(0, len(differences), stride):
-        stretch = differences[start : start + stride]
-        picks = [difference for difference in stretch if id(difference) in named]
-        picks += [pick(stretch, key=lambda difference: difference.relative) for pick in (min, max)]
-        picks += [difference for difference in stretch if difference.cause][:1]
-        chosen += {id(difference): difference for difference in picks}.values()
-    return sorted(map(lineage.point_of, chosen), key=lambda point: point.position)
+    chosen = graph.differences.thinned(_MOST_POINTS, (blamed.clue.difference for blamed in findings))
+    return sorted(map(_Lineage(graph, findings).point_of, chosen), key=lambda point: point.position)
 
 
 class _Lineage:
@@ -81,7 +72,7 @@ class _Lineage:
         inherited = sum(difference.shares)
         if not inherited or (difference.claim if difference.cause else 1 - inherited) >= _MOSTLY:
             return None
-        faults = (self._graph.differences[node].fault for node in difference.inputs)
+        faults = (self._graph.differences.faults[node] for node in difference.inputs)
         parts = (fault if difference.fault > _MOSTLY else 1 - fault for fault in faults)
         inputs = zip(parts, difference.shares, difference.inputs)
         return max((part * share, share, node) for part, share, node in inputs)[2]

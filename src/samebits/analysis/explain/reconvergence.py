@@ -1,9 +1,9 @@
 """Two formulas for one thing may part widely in their intermediate values, and then meet again."""
 
 from samebits.analysis.explain.blame import blame
-from samebits.analysis.explain.differences import Difference, Input, Seed
-from samebits.analysis.measure import State
-from samebits.analysis.trace.trace import Trace
+from samebits.analysis.explain.differences import Difference, Differences, Input, Seed
+from samebits.analysis.measure import Reals, State
+from samebits.analysis.trace.trace import Flags, Trace
 from samebits.operators import Kind
 from samebits.recording.dtypes import FLOAT32_UNIT
 from samebits.recording.records import EXIT, WATCH
@@ -17,7 +17,7 @@ _LONGEST_FORMULA = 200  # differences
 
 
 def without_cancelled(
-    inputs: list[Input], output: Difference, kind: Kind | None, unit: float, differences: list[Difference]
+    inputs: list[Input], output: Difference, kind: Kind | None, unit: float, differences: Differences
 ) -> list[Input]:
     """In place of an input whose wide difference is gone from the output, what it was computed from.
 
@@ -32,8 +32,13 @@ def without_cancelled(
     return inputs if kept.keys() == {source.node for source in inputs} else list(kept.values())
 
 
+def may_have_cancelled(relatives: Reals, of_outputs: Reals) -> Flags:
+    """Other inputs than these are never replaced."""
+    return (relatives > _WIDE) & (relatives > _NARROWED * of_outputs)
+
+
 def _starts_if_cancelled(
-    source: Input, output: Difference, kind: Kind | None, unit: float, differences: list[Difference]
+    source: Input, output: Difference, kind: Kind | None, unit: float, differences: Differences
 ) -> set[int] | None:
     relative = output.gap / output.magnitude if output.magnitude else 0.0
     # A small term of a sum can be wholly wrong without showing, and may be magnified later.
@@ -50,7 +55,7 @@ def _starts_if_cancelled(
     return starts if relative <= rounding + _NARROWED * carried else None
 
 
-def _before_the_formulas(node: int, least_wide: float, differences: list[Difference]) -> set[int] | None:
+def _before_the_formulas(node: int, least_wide: float, differences: Differences) -> set[int] | None:
     """None unless this difference is wide, and only because the runs use other formulas."""
     wide, starts = [node], set()
     for each in wide:
@@ -64,13 +69,13 @@ def _before_the_formulas(node: int, least_wide: float, differences: list[Differe
     return None if node in starts else starts
 
 
-def lasting_causes(trace: Trace, differences: list[Difference]) -> set[int]:
+def lasting_causes(trace: Trace, differences: Differences) -> set[int]:
     """The causes whose effect is still there in some value that a run ends with or hands out."""
     ends = {*trace.leaves, *trace.recording.indices_named(EXIT, WATCH)}
     ends = {index for index in ends if not trace.is_condition(index)}
     seeds = [
         Seed(node, 1.0, False)
-        for node, each in enumerate(differences)
-        if trace.recording.producers[each.value_a] in ends
+        for node, value in enumerate(differences.values_a)
+        if trace.recording.producers[value] in ends
     ]
     return set(blame(differences, seeds).causes)

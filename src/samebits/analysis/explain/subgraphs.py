@@ -28,7 +28,7 @@ class _Walk(NamedTuple):
 
 
 class Subgraphs:
-    def __init__(self, matching: Matching, differences: list[Difference]) -> None:
+    def __init__(self, matching: Matching, differences: Sequence[Difference]) -> None:
         self._matching = matching
         self._differences = differences
         self._has_batchings = bool(matching.groups or matching.batchings())
@@ -58,7 +58,7 @@ class Subgraphs:
             is_other_part = read_a.offset != a.value_offsets[value] or count != sizes[a.value_layouts[value]]
             node = self.node_of_memory(link) if is_other_part else self.nodes[link]
             if node >= 0:
-                inputs.append(Input(node, self._differences[node], _argument_name(here, position), count))
+                inputs.append(Input(node, self._differences[node], argument_name(here, position), count))
             match = matching.operands.get((value, other)) or matching.matches.get(link)
             if match is None or match.measure.way is Way.IN_ORDER:
                 reads_other_values = reads_other_values or views.take_other_elements(a, read_a, b, read_b)
@@ -176,7 +176,7 @@ def _walk(side: MatchSide, values: Iterable[int], makers: Sequence[int] = ()) ->
     return _Walk(tuple(sorted(operations, reverse=True)), starts, len(operations) >= limit)
 
 
-def _argument_name(operation: Operation, position: int) -> str:
+def argument_name(operation: Operation, position: int) -> str:
     for name, value in operation.arguments.items():
         if type(value) is dict and value.get("tensor") == position:
             return name

@@ -1,5 +1,7 @@
 """The usual case of alignment, on whole arrays: the runs do the same things in the same order, apart from extras."""
 
+from array import array
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -8,7 +10,9 @@ from samebits.analysis.trace.trace import Trace
 Indices = NDArray[np.int64]
 
 
-def pairs_in_order(a: Trace, b: Trace, tokens_a: list[int], tokens_b: list[int]) -> tuple[list[int], list[int]] | None:
+def pairs_in_order(
+    a: Trace, b: Trace, tokens_a: list[int], tokens_b: list[int]
+) -> "tuple[array[int], array[int]] | None":
     """Each run's partners, if the operations with tokens that both have agree in order, sizes and dataflow."""
     found_a, found_b = np.array(tokens_a, np.int64), np.array(tokens_b, np.int64)
     here, there = np.flatnonzero(np.isin(found_a, found_b)), np.flatnonzero(np.isin(found_b, found_a))
@@ -16,9 +20,9 @@ def pairs_in_order(a: Trace, b: Trace, tokens_a: list[int], tokens_b: list[int])
         return None
     if not all(np.array_equal(x, y) for x, y in zip(_outline(a, here), _outline(b, there))):
         return None
-    partners_a, partners_b = np.full(len(found_a), -1), np.full(len(found_b), -1)
+    partners_a, partners_b = np.full(len(found_a), -1, np.int64), np.full(len(found_b), -1, np.int64)
     partners_a[here], partners_b[there] = there, here
-    return partners_a.tolist(), partners_b.tolist()
+    return array("q", partners_a.tobytes()), array("q", partners_b.tobytes())
 
 
 def _outline(run: Trace, shared: Indices) -> tuple[Indices, Indices]:

@@ -41,7 +41,7 @@ class MatchSide:
     def __init__(self, trace: Trace, skipped: Iterable[int]) -> None:
         self.trace = trace
         self.recording = trace.recording
-        self.partners = [-1] * len(trace.recording)
+        self.partners = array("q", [-1]) * len(trace.recording)
         self.links = array("q", [-1]) * (len(trace.recording.producers) + 1)  # the extra place is for the value -1
         self.skipped = frozenset(skipped)  # operations from before the other run began
 

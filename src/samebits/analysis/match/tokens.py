@@ -1,6 +1,6 @@
 """Numbers that are equal for operations of two runs that may be the same one."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 from msgspec.structs import replace
@@ -50,7 +50,7 @@ def tokens(matching: Matching, place: Place) -> tuple[list[int], list[int]]:
     return of_side(matching.side_a), of_side(matching.side_b)
 
 
-def occurrences(found: list[int], partners: "list[int] | None" = None) -> dict[int, list[int]]:
+def occurrences(found: list[int], partners: Sequence[int] | None = None) -> dict[int, list[int]]:
     """Where each token stands, leaving out operations that have a partner."""
     places: dict[int, list[int]] = {}
     for index, token in enumerate(found):

@@ -9,7 +9,9 @@ import itertools
 from array import array
 from collections.abc import Hashable, Iterator
 
+import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from samebits.operators import RECEIVED, kind_of
 from samebits.recording.container import MOST_RECORDS_IN_BLOCK
@@ -54,6 +56,9 @@ class Merged(Recording):
 
     def __getitem__(self, index: int) -> Operation:
         return self._renumbered(self._owners[index], self._own_indices[index])
+
+    def operations_at(self, indices: NDArray[np.int64]) -> list[Operation]:
+        return [self[index] for index in indices.tolist()]
 
     def facts_at(self, index: int) -> Facts:
         return self._processes[self._owners[index]].facts_at(self._own_indices[index])

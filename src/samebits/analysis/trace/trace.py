@@ -26,10 +26,22 @@ from samebits.recording.records import (
 DEAD, LIVE, FEEDS_RESULTS = range(3)
 Name = TypeVar("Name")
 Indices = NDArray[np.int64]
+Flags = NDArray[np.bool_]
 
 
-def column(values: "Sequence[int] | array[int]") -> Indices:
+def column(values: "Sequence[int] | array[int] | NDArray[np.integer]") -> Indices:
     return np.asarray(values, np.int64)
+
+
+def starts_of(counts: Indices) -> Indices:
+    """Of pieces that are laid end to end, and one past the end: 2, 3 give 0, 2, 5."""
+    return np.concatenate([[0], np.cumsum(counts)])
+
+
+def ranges(starts: Indices, counts: Indices) -> Indices:
+    """Laid end to end: starts 10, 20 and counts 2, 3 give 10, 11, 20, 21, 22."""
+    places = starts_of(counts)
+    return np.repeat(starts - places[:-1], counts) + np.arange(places[-1])
 
 
 class Trace:
@@ -42,13 +54,14 @@ class Trace:
         self.recording = recording = Merged(working, folds_replicas) if len(working) > 1 else job.recording
         self.kinds = [kind_of(name) for name in recording.names]
         self.sizes = [layout.size for layout in recording.layouts]
+        self._size_column = column(self.sizes)
         self.elements = [element_type(layout.dtype) for layout in recording.layouts]
-        is_backward = np.array([site.backward for site in recording.sites], bool)[column(recording.site_numbers)]
-        self.first_backward = int(is_backward.argmax()) if is_backward.any() else None
+        self.are_backward = np.array([site.backward for site in recording.sites], bool)[recording.site_numbers]
+        self.first_backward = int(self.are_backward.argmax()) if self.are_backward.any() else None
         self.has_hit_its_limit = any(what.startswith(AFTER_THE_LIMIT) for what in recording.unseen)
         self.is_partial = bool(recording.cut_short) or self.has_hit_its_limit
         # A hash does not tell how many zeros a tensor ends with.
-        hashes = column(recording.value_hashes) ^ column(self.sizes)[column(recording.value_layouts)]
+        hashes = column(recording.value_hashes) ^ self._size_column[column(recording.value_layouts)]
         self.hashes = array("q", hashes.tobytes())
         self.collectives = recording.indices_named(*(name for name in recording.names if kind_of(name).is_collective))
         self.recomputed_sites = self._recomputed_sites()
@@ -80,6 +93,9 @@ class Trace:
 
     def size_of(self, value: int) -> int:
         return self.sizes[self.recording.value_layouts[value]]
+
+    def sizes_of(self, values: Indices) -> Indices:
+        return self._size_column[column(np.take(self.recording.value_layouts, values))]
 
     def unit_of(self, value: int) -> float:
         return self.elements[self.recording.value_layouts[value]].unit

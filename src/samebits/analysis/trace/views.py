@@ -2,6 +2,9 @@
 
 import math
 
+import numpy as np
+from numpy.typing import NDArray
+
 from samebits.recording.reader import Recording
 from samebits.recording.records import Read
 
@@ -48,6 +51,12 @@ def places_in_value(recording: Recording, read: Read, places: Places) -> Places 
 
 def is_as_written(recording: Recording, read: Read) -> bool:
     return read.layout == recording.value_layouts[read.value] and read.offset == recording.value_offsets[read.value]
+
+
+def are_as_written(recording: Recording, reads: list[Read]) -> NDArray[np.bool_]:
+    values = [read.value for read in reads]
+    layouts, offsets = (np.asarray(each)[values] for each in (recording.value_layouts, recording.value_offsets))
+    return np.asarray((layouts == [read.layout for read in reads]) & (offsets == [read.offset for read in reads]), bool)
 
 
 def take_other_elements(a: Recording, read_a: Read, b: Recording, read_b: Read) -> bool:
