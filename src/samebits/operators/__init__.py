@@ -70,6 +70,7 @@ NORMS = words("batch_norm native_layer_norm native_group_norm fused_rms_norm")
 WEIGHTED = PRODUCTS | LOOKUPS | NORMS | words("transformer_encoder_layer_fwd native_multi_head_attention")
 # Any formula is made of these, so that two runs both have one says little.
 ARITHMETIC = words("add sub rsub mul div neg pow copy cat")
+IN_ANY_FORMULA = words("sum mean sqrt rsqrt reciprocal addcmul addcdiv lerp index_add")
 LOSSES = words(
     "nll_loss_forward nll_loss_backward nll_loss2d_forward mse_loss smooth_l1_loss huber_loss binary_cross_entropy "
     "binary_cross_entropy_with_logits"
@@ -82,6 +83,9 @@ PARTS = {
     "softmax": words("exp sum amax max"),
     "log_softmax": words("exp sum amax max log logsumexp"),
     "native_layer_norm": words("mean var var_mean std sum sqrt rsqrt"),
+    "native_group_norm": words("mean var var_mean std sum sqrt rsqrt"),
+    "relu": words("clamp clamp_min maximum"),
+    "hardtanh": words("clamp"),
     "fused_rms_norm": words("mean sum sqrt rsqrt linalg_vector_norm"),
     "batch_norm": words("sqrt rsqrt"),
     "gelu": words("tanh erf"),
@@ -117,6 +121,8 @@ MIX_ROWS = (
 PADS = words("constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d")
 # These keep every element, as a cache or a repeated head does.
 MOVES_ONLY = words("cat stack copy repeat index_copy index_put constant_pad_nd")
+# These only pick or move elements.
+REARRANGES = MOVES_ONLY | words("roll flip index index_select gather im2col pixel_shuffle")
 # The size of the output depends on the values of the input.
 SIZED_BY_DATA = words("nonzero masked_select unique2 unique_dim unique_consecutive torchvision.nms")
 # Each output element is an input element, with no rounding.

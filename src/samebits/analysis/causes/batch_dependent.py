@@ -1,13 +1,15 @@
 """A sample's result depends on how the samples were grouped: on padding, on its neighbours, or on a batch's size."""
 
-from samebits.analysis.causes import suspects
+from samebits.analysis.causes import positions, suspects
 from samebits.analysis.causes.clue import Clue, Side
 from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
+from samebits.analysis.causes.suspects import attention, sides
 from samebits.analysis.explain.growth import backward_passes
 from samebits.analysis.match.batching import is_positional
 from samebits.operators import COUNTERS, LOOKUPS, LOSSES, MIX_ROWS, MOVES_ONLY, REDUCTIONS
 
 _AGREEING_ROW = 1e-3  # of the worst row's distance
+_BESIDE_POSITIONS = 0.9  # the claim of an attention whose positions differ too, in a way that should be harmless
 _WINDOWS = ("convolution", "avg_pool2d")
 
 
@@ -51,17 +53,18 @@ def diagnose(clue: Clue) -> Diagnosis | None:
         return None
     if clue.difference.is_discrete:
         return _positions(clue)
-    if clue.is_fault and not clue.has_faulty_inputs and (plain := _dropped_pieces(clue) or _angles(clue)):
+    if clue.is_fault and not clue.has_faulty_inputs and (plain := _dropped_pieces(clue) or _positions(clue)):
         return plain
     mixers = {side: found for side in clue.sides if (found := _mixers(side))}
-    if not mixers or not clue.is_fault:
+    is_despite_positions = bool(mixers) and not clue.is_fault and positions.should_have_cancelled(clue, batching)
+    if not mixers or not (clue.is_fault or is_despite_positions):
         return None
-    is_same_code = suspects.is_same_code(clue)
+    is_same_code = sides.is_same_code(clue)
     if is_same_code and clue.is_stretch and _takes_another_path(clue) and len(mixers) < 2:
         return None
     if not is_same_code and not any(batching.spare_rows) and not _spares_some_rows(clue):
         return None
-    side = suspects.preferred(mixers)
+    side = sides.preferred(mixers)
     other, kind = clue.other(side), side.run.kind_at(mixers[side][0])
     spare = dict(zip(clue.sides, batching.spare_rows))
     padded = max(clue.sides, key=spare.__getitem__)
@@ -74,11 +77,16 @@ def diagnose(clue: Clue) -> Diagnosis | None:
         reason = OtherContext(kind.short_name, clue.other(padded))
     elif spare[padded]:
         reason = TakesInPadding(kind.short_name, padded, spare[padded])
-    if is_same_code:
-        at_other = (other, mixers[other][0]) if other in mixers else None
-        pointer = Pointer((side, mixers[side][0]), at_other, len(side.lines_of(mixers[side])) == 1)
+    if is_same_code and (masking := attention.shared_mask(clue)) and side in masking.operations:
+        at, at_other = ((each, masking.operations.get(each, each.index)) for each in (side, other))
+        pointer = Pointer(at, at_other, len(side.lines_of(mixers[side])) == 1)
+    elif is_same_code:
+        there = (other, mixers[other][0]) if other in mixers else None
+        pointer = Pointer((side, mixers[side][0]), there, len(side.lines_of(mixers[side])) == 1)
     else:
         pointer = suspects.likeliest(clue).pointer
+    if is_despite_positions:
+        return Diagnosis(reason, _BESIDE_POSITIONS, pointer._replace(is_certain=False), True, is_despite_inputs=True)
     return Diagnosis(reason, clue.excess, pointer, is_conditional=True)
 
 
@@ -86,22 +94,22 @@ def _positions(clue: Clue) -> Diagnosis | None:
     counters = {
         side: index for side in clue.sides for index in side.indices if side.run.kind_at(index).family in COUNTERS
     }
-    is_counted = bool(counters) or any(is_positional(side.run, side.value) for side in clue.sides)
+    are_positional = [is_positional(side.run, side.value) for side in clue.sides]
+    # Floats are positions only in the same code: it counts in floats, or has a table that turns positions into them.
+    is_counted = (
+        bool(counters) or any(are_positional)
+        if clue.difference.is_discrete
+        else all(are_positional) and sides.is_same_code(clue)
+    )
     if not is_counted or any(source.is_discrete for source in clue.inputs):
         return None
-    side = suspects.preferred(side for side in clue.sides if side.indices)
+    side = sides.preferred(side for side in clue.sides if side.indices)
     at, at_other = (
         (each, counters.get(each, min(each.indices, default=each.index))) for each in (side, clue.other(side))
     )
     # Rotary positions are relative, so that counting the padding may well be harmless.
     is_looked_up = any(side.run.kind_at(index).family in LOOKUPS for index in side.run.readers_of(side.value))
     return Diagnosis(OtherPositions(), 1.0, Pointer(at, at_other, is_looked_up), is_conditional=True)
-
-
-def _angles(clue: Clue) -> Diagnosis | None:
-    """Positions that the runs have as floats from the start, or that a table turns into floats."""
-    is_counted = all(is_positional(side.run, side.value) for side in clue.sides)
-    return _positions(clue) if is_counted and suspects.is_same_code(clue) else None
 
 
 def _dropped_pieces(clue: Clue) -> Diagnosis | None:
@@ -135,7 +143,7 @@ def _takes_another_path(clue: Clue) -> bool:
         and not side.recording.site_at(index).backward
         and not all(map(side.run.is_discrete, side.recording.values_at(index)))
         for side in clue.sides
-        for index in suspects.own_operations(clue, side)
+        for index in sides.own_operations(clue, side)
     )
 
 

@@ -1,7 +1,7 @@
 """The evidence about one difference, as the cause rules see it."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 
 from samebits.analysis import measure
@@ -106,6 +106,30 @@ class Side:
         return sorted(index for index in found if run.is_computation(index))
 
     @property
+    def end_of_earlier_calls(self) -> int:
+        """Where its value is in pieces from several calls, the operation that ended the last but one."""
+        *earlier, last = (self.recording.producers[value] for value in self.pieces)
+        return max((index for index in earlier if self.lines_of([index]) == self.lines_of([last])), default=-1)
+
+    def behind(self, values: Iterable[int]) -> set[int]:
+        """Its operations that these values come from."""
+        recording, inside, found, waiting = self.recording, set(self.indices), set(), list(values)
+        for value in waiting:
+            if value >= 0 and (index := recording.producers[value]) in inside and index not in found:
+                found.add(index)
+                waiting += [*recording.reads_at(index), recording.value_rests[value]]
+        return found
+
+    @property
+    def reads_a_slice(self) -> bool:
+        """The line that takes it runs no operation, and may be any since the value was made."""
+        run, reads = self.run, (read for index in self.indices for read in self.recording[index].reads)
+        return any(
+            read.value >= 0 and run.is_activation(read.value) and run.sizes[read.layout] < run.size_of(read.value)
+            for read in reads
+        )
+
+    @property
     def has_unmatched_weights(self) -> bool:
         return any(
             part.layout.size > 1 and part.element.unit and self.run.is_stored(part.value) for part in self.parts()
@@ -174,22 +198,36 @@ class Clue:
     def before(self, source: Difference) -> "Clue":
         return Clue(self.matching, self._differences, source)
 
+    def first_faults(self, limit: int) -> list["Clue"]:
+        """The nearest differences with a cause that this one inherits from. Empty if more than `limit` lie between."""
+        nodes, found = list(self.difference.inputs), []
+        for node in nodes:
+            source = self._differences[node]
+            if len(nodes) > limit:
+                return []
+            if source.cause:
+                found.append(self.before(source))
+            elif source.fault > _MOSTLY:
+                nodes += [each for each in source.inputs if each not in nodes]
+        return found
+
     def other(self, side: Side) -> Side:
         return self.b if side is self.a else self.a
 
-    def before_reordering(self, side: Side) -> list[int]:
+    def before_reordering(self, side: Side, among: Collection[int] | None = None) -> list[int]:
         """The operations behind inputs that agree only in another order, which may be the wrong one."""
         links, recording = self.matching.sides[side is self.b], side.recording
-        found, inside = list(side.indices), set(side.indices)
+        readers = side.indices if among is None else among
+        found, inside = list(readers), {*side.indices, *readers}
         for index in found:
             for value in (value for value in recording.reads_at(index) if value >= 0):
                 link, producer = links.links[value], recording.producers[value]
                 match = self.matching.matches.get(link)
                 is_open = (link < 0 and index not in side.indices) or (match and match.measure.way is Way.IN_ANY_ORDER)
-                if is_open and producer not in inside and len(found) < len(side.indices) + _LONGEST_REORDERING:
+                if is_open and producer not in inside and len(found) < len(readers) + _LONGEST_REORDERING:
                     inside.add(producer)
                     found.append(producer)
-        behind = found[len(side.indices) :]
+        behind = found[len(readers) :]
         return [i for i in behind if side.run.is_computation(i) or side.run.is_activation(recording.first_values[i])]
 
     def folded_norms(self, side: Side) -> set[int]:

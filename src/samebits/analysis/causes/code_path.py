@@ -3,6 +3,7 @@
 from samebits.analysis.causes import suspects
 from samebits.analysis.causes.clue import Clue, Side
 from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
+from samebits.analysis.causes.suspects import hints
 from samebits.numerics import DECISIVE
 from samebits.operators import PARTS, PRODUCTS
 from samebits.recording.dtypes import FLOAT32_UNIT, element_type
@@ -10,7 +11,7 @@ from samebits.recording.records import OPTIMISED
 
 
 class OtherPath(Reason, tag="code-path"):
-    hint: suspects.Hint | None
+    hint: hints.Hint | None
 
 
 class OpaqueCode(Reason, tag="code-path"):

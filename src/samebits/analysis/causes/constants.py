@@ -7,6 +7,8 @@ from samebits.analysis import measure
 from samebits.analysis.causes import code_path, suspects
 from samebits.analysis.causes.clue import Clue, Side
 from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
+from samebits.analysis.causes.suspects import hints, sides, steps
+from samebits.analysis.causes.suspects.stretch import Stretch
 from samebits.operators import CONSTANT_ARGUMENTS, GELU_CONSTANTS
 from samebits.recording.fingerprint import HUGE
 from samebits.recording.records import INPUT
@@ -50,14 +52,21 @@ def diagnose(clue: Clue) -> Diagnosis | None:
         return None
     if any(side.opaque is not None or code_path.fused_operations(clue, side) for side in clue.sides):
         return None
+    stretch = Stretch(clue)
     here, there = ([c for c in _constants(s) if c.position not in clue.folded_norms(s)] for s in clue.sides)
-    lone = {clue.a: _without_counterpart(here, there), clue.b: _without_counterpart(there, here)}
+    lone = {
+        side: [each for each in _without_counterpart(own, others) if each.position not in stretch.right[side]]
+        for side, own, others in ((clue.a, here, there), (clue.b, there, here))
+    }
     telling = {side: found for side, own in lone.items() if (found := [c for c in own if not _is_a_size(side, c)])}
     if not telling or not all(side.computations for side in clue.sides):
         return None
     if not all(lone.values()):
         applied = ((side, c) for side, found in telling.items() for c in found if c.position in side.main_path)
-        return next((_on_one_side(clue, *each) for each in applied), None)
+        return next(
+            (_on_one_side(stretch, *each) for each in applied if each[1].value != 1 or each[1].name == "correction"),
+            None,
+        )
     pairs = [(x, y) for x in lone[clue.a] for y in lone[clue.b]]
     x, y = min(pairs, key=lambda pair: (not all(each.gelu_form for each in pair), _how_far(*pair)))
     reason: Reason
@@ -67,22 +76,19 @@ def diagnose(clue: Clue) -> Diagnosis | None:
         reason = OtherConstant(x.name or y.name, (1 / x.value, y.value) if y.name else (x.value, 1 / y.value))
     else:
         reason = OtherConstant(x.name or y.name, (x.value, y.value))
-    side, at = suspects.preferred(clue.sides), {clue.a: (clue.a, x.position), clue.b: (clue.b, y.position)}
+    side, at = sides.preferred(clue.sides), {clue.a: (clue.a, x.position), clue.b: (clue.b, y.position)}
     return Diagnosis(reason, clue.excess, Pointer(at[side], at[clue.other(side)]))
 
 
-def _on_one_side(clue: Clue, side: Side, constant: Constant) -> Diagnosis | None:
-    if clue.batching is not None and suspects.is_same_code(clue):
+def _on_one_side(stretch: Stretch, side: Side, constant: Constant) -> Diagnosis | None:
+    clue = stretch.clue
+    if clue.batching is not None and sides.is_same_code(clue):
         return None
-    suspect, other = suspects.likeliest(clue), clue.other(side)
-    if isinstance(suspect.hint, suspects.OtherMask | suspects.OtherWeight | suspects.TransposedWeight):
+    if isinstance(
+        suspects.hinted(stretch).hint, hints.OtherMask | hints.OtherWeight | hints.TransposedWeight | hints.OtherAxis
+    ):
         return None
-    own = side, constant.position
-    theirs = next((at for at in suspect.pointer[:2] if at and at[0] is other), None)
-    if theirs and suspects.preferred(clue.sides) is other:
-        pointer = Pointer(theirs, own, suspects.is_one_line(other) and suspect.pointer.is_certain)
-    else:
-        pointer = Pointer(own, theirs, suspects.is_one_line(side))
+    pointer = suspects.suspect_of(stretch, steps.with_the_gap(stretch, side, constant.position)).pointer
     return Diagnosis(LoneConstant(side, constant), clue.excess, pointer, is_conditional=True)
 
 
@@ -91,7 +97,7 @@ def _constants(side: Side) -> list[Constant]:
     for index in sorted(side.indices):
         operation, family = side.recording[index], side.run.kind_at(index).family
         values = side.recording.values_at(index)
-        if not values or side.run.is_discrete(values[0]):
+        if not values or side.run.is_discrete(values[0]) or family == "histc":
             continue
         for key, value in operation.arguments.items():
             if key in CONSTANT_ARGUMENTS and isinstance(value, int | float) and not isinstance(value, bool):
@@ -119,7 +125,9 @@ def _without_counterpart(own: list[Constant], others: list[Constant]) -> list[Co
         forms = (
             abs(each.value) ** power
             for each in alike
-            for power in (_POWERS if _is_telling(each) or constant.name else (1, -1))
+            for power in (_POWERS if _is_telling(each) or constant.name else (1, -1))[
+                : 1 if "eps" in (constant.name, each.name) else None
+            ]
         )
         return any(_is_same(abs(constant.value), form) for form in forms)
 

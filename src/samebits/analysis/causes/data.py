@@ -2,9 +2,9 @@
 
 import enum
 
-from samebits.analysis.causes import suspects
 from samebits.analysis.causes.clue import Clue, Side
 from samebits.analysis.causes.diagnosis import At, Diagnosis, Pointer, Reason
+from samebits.analysis.causes.suspects import sides
 from samebits.analysis.trace import places
 from samebits.numerics import NOTICEABLE
 from samebits.recording.records import INPUT, OUTSIDE_WRITE
@@ -48,7 +48,7 @@ def diagnose(clue: Clue) -> Diagnosis | None:
     if clue.is_stretch and all(any(side.run.kind_at(i).is_weighted for i in side.computations) for side in clue.sides):
         return None  # weights that could not be matched may only be laid out in another way
     finished, computing = sorted(clue.sides, key=lambda side: len(side.computations))
-    if len(finished.computations) <= 1 and not suspects.is_one_line(computing):
+    if len(finished.computations) <= 1 and not sides.is_one_line(computing):
         pointer = Pointer(entrances[0], entrances[1], is_certain=False)
         return Diagnosis(PreparedOutside(finished), clue.excess, pointer)
     return Diagnosis(OtherData(), clue.excess, Pointer(entrances[0], entrances[1]))

@@ -28,6 +28,7 @@ class Diagnosis(NamedTuple):
     claim: float = 1.0  # the share of the difference that goes to this reason, before the inputs get theirs
     pointer: Pointer = Pointer()
     is_conditional: bool = False  # it counts only if a result really changed
+    is_despite_inputs: bool = False  # they differ widely, in a way that should not matter here
 
     @property
     def cause(self) -> str:

@@ -32,7 +32,7 @@ def _masking(side: Side, softmax: int) -> int:
     for index in (each for each in reversed(side.main_path) if each < softmax):
         kind, reads = side.run.kind_at(index), side.recording.reads_at(index)
         is_from_the_side = any(v >= 0 and not side.run.is_activation(v) and side.run.size_of(v) > 1 for v in reads)
-        if kind.family in MASKS or (is_from_the_side and kind.family in ("add", "sub", "baddbmm")):
+        if kind.family in (*MASKS, "baddbmm") or (is_from_the_side and kind.family in ("add", "sub")):
             return index
         if kind.is_weighted:
             break

@@ -1,8 +1,8 @@
 """One operator reads the same values in another order, where the order matters."""
 
-from samebits.analysis.causes import suspects
 from samebits.analysis.causes.clue import Clue, Side
 from samebits.analysis.causes.diagnosis import At, Diagnosis, Pointer, Reason
+from samebits.analysis.causes.suspects import orders, sides
 from samebits.analysis.measure import Way
 from samebits.analysis.trace import views
 
@@ -27,13 +27,16 @@ def diagnose(clue: Clue) -> Diagnosis | None:
     a, b = clue.sides
     for values in () if clue.is_stretch else zip(a.recording.reads_at(a.index), b.recording.reads_at(b.index)):
         if _are_reordered(clue, values):
-            side = suspects.preferred(clue.sides)
+            side = sides.preferred(clue.sides)
             if _are_data(clue, values):
                 at, at_other = map(_entrance, clue.sides, values)
                 pointer = Pointer(at_other, at, is_certain=False)
                 return Diagnosis(ReorderedData(values), clue.excess, pointer, is_conditional=True)
             is_weight = a.run.is_stored(values[0]) or b.run.is_stored(values[1])
-            pointer = Pointer((side, side.index), is_certain=False)
+            makers = {each: each.index for each in clue.sides}
+            if not is_weight and (scrambling := orders.scrambling(clue)):
+                makers = scrambling.operations
+            pointer = Pointer((side, makers[side]), (clue.other(side), makers[clue.other(side)]), is_certain=False)
             return Diagnosis((ReorderedWeight if is_weight else ReorderedOperand)(values), clue.excess, pointer, True)
     return None
 
@@ -80,5 +83,5 @@ def _of_data(clue: Clue) -> Diagnosis | None:
     # Where both the order and the view differ, as in a model that takes its channels last, they may well cancel.
     if not is_whole or here is None or there is None or (here != there) == _are_reordered(clue, values):
         return None
-    at, at_other = firsts if suspects.preferred(clue.sides) is a else firsts[::-1]
+    at, at_other = firsts if sides.preferred(clue.sides) is a else firsts[::-1]
     return Diagnosis(ReorderedData(values), clue.excess, Pointer(at, at_other), is_conditional=True)

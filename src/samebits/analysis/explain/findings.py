@@ -112,12 +112,12 @@ class Findings:
             share = sum(weights[each] for each in nodes) / self._total if reaches_results else None
             path = self._path_to_the_results(node) if reaches_results and len(listing) < _MOST_FOLLOWED else []
             is_share_known = not self._is_outside and not any(each.is_guessed for each in path[1:])
-            blamed = Blamed(clue, diagnosis, nodes, share, path, is_share_known)
+            blamed = Blamed(clue, diagnosis, nodes, share, path, is_share_known and not diagnosis.is_despite_inputs)
             # Rules may point at another operation than the one that they examined, so lines can meet again.
             earlier = listing.setdefault(blamed.key, blamed)
             if earlier is not blamed and earlier.share is not None and share is not None:
                 earlier.share += share
-        return list(listing.values())
+        return _one_for_each_step(list(listing.values()))
 
     def _clearest(self, nodes: list[int], weights: dict[int, float]) -> int:
         """The first of the heavy ones, since later ones are muddied by what they inherit. A cast says least."""
@@ -172,10 +172,23 @@ class Findings:
         return self._of_rounding(origins, None)
 
 
-def _rank(blamed: Blamed) -> tuple[bool, bool, bool, float]:
+def _one_for_each_step(listing: list[Blamed]) -> list[Blamed]:
+    """A step that one side leaves out shows at each line that wants its output. The earliest stands for them all."""
+    kept: dict[Hashable, Blamed] = {}
+    for blamed in sorted(listing, key=lambda each: each.nodes[0]):
+        at = blamed.diagnosis.pointer.at_other if blamed.clue.is_stretch else None
+        first = kept.setdefault((blamed.cause, at[0].label, at[1]) if at else blamed.key, blamed)
+        if first is not blamed and first.share is not None and blamed.share is not None:
+            first.share += blamed.share
+    remaining = set(map(id, kept.values()))
+    return [blamed for blamed in listing if id(blamed) in remaining]
+
+
+def _rank(blamed: Blamed) -> tuple[bool, bool, int, float]:
     """A cause comes before any rounding, however small its part, and before one that a gross fault has muddied."""
     is_muddied = blamed.cause != "rounding" and blamed.clue.has_faulty_inputs and blamed.clue.input_distance > GROSS
-    return blamed.cause == "rounding", blamed.cause == "outside-pytorch", is_muddied, -(blamed.share or 0.0)
+    doubt = -1 if blamed.diagnosis.is_despite_inputs else is_muddied
+    return blamed.cause == "rounding", blamed.cause == "outside-pytorch", doubt, -(blamed.share or 0.0)
 
 
 def _may_cancel(difference: Difference) -> bool:

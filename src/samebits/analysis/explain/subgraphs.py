@@ -10,6 +10,7 @@ from samebits.analysis.match.matching import Match, Matching, MatchSide
 from samebits.analysis.match.operands import is_positional, operand_pairs
 from samebits.analysis.measure import Way
 from samebits.analysis.trace import views
+from samebits.recording.reader import Recording
 from samebits.recording.records import Operation, Read
 
 _LONGEST_STRETCH = 400  # operations, for each call that is matched
@@ -124,10 +125,8 @@ class Subgraphs:
         for side, values in zip(self._matching.sides, (values_a, values_b)):
             recording = side.recording
             makers = [recording.producers[value] for value in values] if is_first_match else []
-            reads = [v for index in makers for v in recording.reads_at(index)] + [
-                recording.value_rests[v] for v in values
-            ]
-            walks.append(_walk(side, reads if is_first_match else values, makers))
+            rests = [recording.value_rests[value] for value in values]
+            walks.append(_walk(side, rests if is_first_match else values, makers, from_operands=True))
         self._share_outputs_of_opaque_code(*walks)
         return self._between(walks[0], walks[1], set())
 
@@ -160,20 +159,35 @@ class Subgraphs:
         return [Input(node, self._differences[node]) for node in sorted(nodes)]
 
 
-def _walk(side: MatchSide, values: Iterable[int], makers: Sequence[int] = ()) -> _Walk:
-    """Back from these values, through unmatched ones."""
+def _walk(side: MatchSide, values: Iterable[int], makers: Sequence[int] = (), from_operands: bool = False) -> _Walk:
+    """Back from these values, through unmatched ones. Writes to other parts of a buffer are passed over."""
     recording, limit = side.recording, _LONGEST_STRETCH * max(1, len(makers))
-    operations, starts, waiting = dict.fromkeys(makers), {}, list(values)
-    for value in waiting:
-        if value < 0 or (producer := recording.producers[value]) in makers:
+    operations, starts, own, passed = dict.fromkeys(makers), {}, set(makers), set()
+    waiting = [each for index in makers if from_operands for each in _operands(recording, index)]
+    waiting += ((value, None) for value in values)
+    for value, extent in waiting:
+        if value < 0 or (producer := recording.producers[value]) in own or (value, extent) in passed:
             continue
+        if extent is not None:
+            passed.add((value, extent))
+            if views.is_beside(recording, value, extent):
+                waiting.append((recording.value_rests[value], extent))
+                continue
         if side.links[value] >= 0:
             starts[side.links[value]] = value
         elif producer not in operations and len(operations) < limit:
             operations[producer] = None
             if producer not in side.skipped:
-                waiting += [*recording.reads_at(producer), recording.value_rests[value]]
+                waiting += [*_operands(recording, producer), (recording.value_rests[value], extent)]
     return _Walk(tuple(sorted(operations, reverse=True)), starts, len(operations) >= limit)
+
+
+def _operands(recording: Recording, index: int) -> list[tuple[int, range | None]]:
+    """Each with the memory that is read, if it is of a buffer that was written in parts."""
+    values = recording.reads_at(index)
+    if all(value < 0 or recording.value_rests[value] < 0 for value in values):
+        return [(value, None) for value in values]
+    return [(read.value, views.extent(recording, read)) for read in recording[index].reads]
 
 
 def argument_name(operation: Operation, position: int) -> str:

@@ -1,6 +1,8 @@
 """The same samples or tokens in other pieces: which row of one run is which row of the other."""
 
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -28,6 +30,22 @@ class Tokens(NamedTuple):
     shape: Shape
     rows: RowMap
     lengths: Shape
+    are_time_first: tuple[bool, bool]
+
+    def places(self, side: int, rows: Indices) -> tuple[Indices, Indices, Indices]:
+        """The call, the sample within it and the position of each of these rows."""
+        call, place = call_and_place(rows, self.shape[side])
+        lengths = np.maximum(1, np.array(self.lengths[side])[call])
+        if self.are_time_first[side]:
+            return call, *np.divmod(place, np.array(self.shape[side])[call] // lengths)[::-1]
+        return call, *np.divmod(place, lengths)
+
+
+class _Order(NamedTuple):
+    """One side's rows, sample by sample."""
+
+    rows: Indices
+    is_time_first: bool = False
 
 
 class RowPlace(NamedTuple):
@@ -49,7 +67,7 @@ class Batching:
         self.a, self.b = a, b
         self.is_cached = is_cached  # the rows that one side lacks are in its cache
         self._voters: dict[Shape, list[tuple[Values, Values]]] = {}
-        self._maps: dict[Shape, RowMap | None] = {}
+        self._maps: dict[Shape, Tokens | None] = {}
         self._tokens: Tokens | None = None
 
     def add_voter(self, values_a: Values, values_b: Values) -> None:
@@ -79,12 +97,12 @@ class Batching:
         """The map that most layers have."""
         if self._tokens is None:
             for shape in sorted(self._voters, key=lambda shape: -len(self._voters[shape]))[:_NOMINATING_VOTERS]:
-                if (rows := self._voted(shape)) is not None:
-                    self._tokens = Tokens(shape, rows, self._lengths(shape))
+                if (found := self._voted(shape)) is not None:
+                    self._tokens = found
                     break
         return self._tokens
 
-    def _lengths(self, shape: Shape) -> Shape:
+    def _second_axes(self, shape: Shape) -> Shape:
         lengths = list(shape)
         for side, trace in enumerate((self.a, self.b)):
             for voter in self._voters[shape]:
@@ -95,7 +113,7 @@ class Batching:
         return lengths[0], lengths[1]
 
     def maps(self) -> dict[Shape, RowMap]:
-        found = {shape: self._voted(shape) for shape in self._voters}
+        found = {shape: self._rows_for(shape) for shape in self._voters}
         if (samples := self._per_sample()) is not None and found.get(samples[0]) is None:
             found[samples[0]] = samples[1]
         return {shape: rows for shape, rows in found.items() if rows is not None}
@@ -129,16 +147,15 @@ class Batching:
         for side, counts in enumerate(shape):
             if rows[side].max() >= sum(counts):  # each element was taken for a row
                 counts = tuple(map((self.a, self.b)[side].size_of, (values_a, values_b)[side]))
-            call, place = (int(each[0]) for each in call_and_place(rows[side][number : number + 1], counts))
-            length = (
-                tokens.lengths[side][call] if tokens and counts in (tokens.shape[side], tokens.lengths[side]) else 1
-            )
-            has_positions = (
-                tokens is not None
-                and max(map(max, tokens.lengths)) > 1
-                and counts in (tokens.shape[side], tokens.lengths[side])
-            )
-            sample, position = divmod(place, max(1, length))
+            row = rows[side][number : number + 1]
+            call, sample = (int(each[0]) for each in call_and_place(row, counts))
+            length, position = 1, None
+            if tokens is not None and counts == tokens.shape[side]:
+                length = tokens.lengths[side][call]
+                _, sample, position = (int(each[0]) for each in tokens.places(side, row))
+            elif tokens is not None and counts == tokens.lengths[side]:
+                length, position = counts[call], sample
+            has_positions = tokens is not None and max(map(max, tokens.lengths)) > 1
             found.append(
                 RowPlace(
                     call if len(counts) > 1 else None,
@@ -154,11 +171,20 @@ class Batching:
         if (tokens := self.tokens) is None:
             return 0, 0
         spare = []
-        for rows, calls, lengths in zip(tokens.rows, tokens.shape, tokens.lengths):
-            call, place = call_and_place(np.unique(rows), calls)
-            sequences = set(zip(call.tolist(), (place // np.array(lengths)[call]).tolist()))
-            spare.append(sum(lengths[each] for each, _ in sequences) - len(call))
+        for side, lengths in enumerate(tokens.lengths):
+            call, sample, _ = tokens.places(side, np.unique(tokens.rows[side]))
+            spare.append(sum(lengths[each] for each, _ in set(zip(call.tolist(), sample.tolist()))) - len(call))
         return spare[0], spare[1]
+
+    @property
+    def only_shifts_sequences(self) -> bool:
+        """Whether each sequence stands unbroken on both sides, as it does after padding or packing."""
+        if (tokens := self.tokens) is None:
+            return False
+        here, there = (np.stack(tokens.places(side, rows)) for side, rows in enumerate(tokens.rows))
+        sequences = np.concatenate([here[:2], there[:2]])
+        count = np.unique(np.vstack([sequences, here[2] - there[2]]), axis=1).shape[1]
+        return bool(count == max(np.unique(each[:2], axis=1).shape[1] for each in (here, there)))
 
     def _knows(self, shape: Shape) -> bool:
         samples = self._per_sample()
@@ -175,18 +201,24 @@ class Batching:
         ):
             return rows
         samples = self._per_sample()
-        return (self._voted(shape) if shape in self._voters else None) or (
-            samples[1] if samples and samples[0] == shape else None
-        )
+        return self._rows_for(shape) or (samples[1] if samples and samples[0] == shape else None)
+
+    def _rows_for(self, shape: Shape) -> RowMap | None:
+        """Few layers vote on another map than the tokens'. If it left rows out, those would be the ones that differ."""
+        found = self._voted(shape) if shape in self._voters else None
+        if found is None or self.tokens is None or found is self.tokens:
+            return found and found.rows
+        covered, usual = (len(each.rows.rows_a) / min(map(sum, each.shape)) for each in (found, self.tokens))
+        return found.rows if covered >= usual else None
 
     def _per_sample(self) -> tuple[Shape, RowMap] | None:
         if (tokens := self.tokens) is None:
             return None
         counts, samples = [], []
-        for rows, calls, lengths in zip(tokens.rows, tokens.shape, tokens.lengths):
+        for side, (calls, lengths) in enumerate(zip(tokens.shape, tokens.lengths)):
             counts.append(tuple(count // max(1, length) for count, length in zip(calls, lengths)))
-            call, place = call_and_place(rows, calls)
-            samples.append(_starts(counts[-1])[call] + place // np.array(lengths)[call])
+            call, sample, _ = tokens.places(side, tokens.rows[side])
+            samples.append(_starts(counts[-1])[call] + sample)
         pairs = np.unique(np.stack(samples), axis=1)
         # A packed sequence, or one that a cache feeds token by token, is no single sample of the other run.
         is_one_to_one = len(set(pairs[0])) == len(set(pairs[1])) == pairs.shape[1]
@@ -195,7 +227,7 @@ class Batching:
     def _is_positional(self, value_a: int, value_b: int) -> bool:
         return is_positional(self.a, value_a) or is_positional(self.b, value_b)
 
-    def _voted(self, shape: Shape) -> RowMap | None:
+    def _voted(self, shape: Shape) -> Tokens | None:
         if shape not in self._maps:
             voters = self._voters[shape]
             half = _MOST_VOTERS // 2
@@ -206,32 +238,46 @@ class Batching:
             are_tokens = any(self.a.kind_of_value(here[0]).family in LOOKUPS for here, _ in chosen)
             has_layer = any(self.a.kind_of_value(here[0]).is_weighted for here, _ in voters)
             agreement = CLEAR * tolerance_for(max(units))
-            orders = self._orders(shape) if sums and has_layer else []
-            maps = [_vote_in_order(sums, order, agreement, are_tokens) for order in orders]
-            self._maps[shape] = max(filter(None, maps), key=lambda rows: len(rows.rows_a), default=None)
+            axes = self._second_axes(shape)
+            orders = itertools.product(*map(_orders, shape, axes)) if sums and has_layer else ()
+            ballots = (
+                (
+                    pair,
+                    _vote([(here[pair[0].rows], there[pair[1].rows]) for here, there in sums], agreement, are_tokens),
+                )
+                for pair in orders
+            )
+            best = max(((pair, rows) for pair, rows in ballots if rows), key=lambda each: _fit(each[1]), default=None)
+            self._maps[shape] = best and _as_tokens(shape, axes, *best)
         return self._maps[shape]
 
-    def _orders(self, shape: Shape) -> list[tuple[Indices, Indices]]:
-        """The rows as they lie, and also sample by sample if a side's calls may each continue the same sequences."""
-        natural = np.arange(sum(shape[0])), np.arange(sum(shape[1]))
-        here, there = map(_by_sample, shape, self._lengths(shape))
-        is_same = np.array_equal(here, natural[0]) and np.array_equal(there, natural[1])
-        return [natural] if is_same else [natural, (here, there)]
+
+def _orders(calls: Sequence[int], second_axes: Sequence[int]) -> list[_Order]:
+    """The rows as they lie; and also if each call continues the same sequences, whichever axis holds the samples."""
+    found = [_Order(np.arange(sum(calls)))]
+    if 0 in calls or 0 in second_axes or any(count % length for count, length in zip(calls, second_axes)):
+        return found
+    parts = [part.reshape(-1, n) for part, n in zip(np.split(found[0].rows, _starts(calls)[1:-1]), second_axes)]
+    for is_time_first, by_sample in enumerate((parts, [part.T for part in parts])):
+        if len({len(part) for part in by_sample}) == 1:
+            rows = np.concatenate(by_sample, axis=1).ravel()
+            found += [] if np.array_equal(rows, found[0].rows) else [_Order(rows, bool(is_time_first))]
+    return found
 
 
-def _by_sample(calls: Sequence[int], lengths: Sequence[int]) -> Indices:
-    samples = {count // max(1, length) for count, length in zip(calls, lengths)}
-    if len(samples) > 1 or 0 in calls or any(count % length for count, length in zip(calls, lengths)):
-        return np.arange(sum(calls))
-    parts = np.split(np.arange(sum(calls)), _starts(calls)[1:-1])
-    return np.concatenate([part.reshape(-1, length) for part, length in zip(parts, lengths)], axis=1).ravel()
+def _fit(found: RowMap) -> tuple[int, bool]:
+    """How many rows have a partner, and whether most of those follow the one before on both sides."""
+    are_next = (np.diff(found.rows_a) == 1) & (np.diff(found.rows_b) == 1)
+    return len(found.rows_a), bool(2 * np.count_nonzero(are_next) >= len(are_next))
 
 
-def _vote_in_order(
-    sums: list[tuple[Reals, Reals]], order: tuple[Indices, Indices], agreement: float, are_tokens: bool
-) -> RowMap | None:
-    found = _vote([(here[order[0]], there[order[1]]) for here, there in sums], agreement, are_tokens)
-    return found and RowMap(order[0][found.rows_a], order[1][found.rows_b])
+def _as_tokens(shape: Shape, second_axes: Shape, orders: Sequence[_Order], found: RowMap) -> Tokens:
+    here, there = (
+        tuple(map(operator.floordiv, calls, axes)) if order.is_time_first else axes
+        for calls, axes, order in zip(shape, second_axes, orders)
+    )
+    rows = RowMap(orders[0].rows[found.rows_a], orders[1].rows[found.rows_b])
+    return Tokens(shape, rows, (here, there), (orders[0].is_time_first, orders[1].is_time_first))
 
 
 def _says_more(whole: Measure, by_rows: Measure, rows: RowMap, count: int) -> bool:
@@ -280,11 +326,11 @@ def call_and_place(rows: Indices, counts: Sequence[int]) -> tuple[Indices, Indic
 def _by_position(tokens: Tokens, shape: Shape) -> RowMap | None:
     """For values with a row for each position, which a batch's sequences share."""
     sides = []
-    for rows, calls, lengths, counts in zip(tokens.rows, tokens.shape, tokens.lengths, shape):
+    for side, (rows, calls, lengths, counts) in enumerate(zip(tokens.rows, tokens.shape, tokens.lengths, shape)):
         if counts not in (lengths, calls) or 0 in counts:
             return None
-        call, place = call_and_place(rows, calls)
-        sides.append(_starts(counts)[call] + place % np.array(counts)[call])
+        call, _, position = tokens.places(side, rows)
+        sides.append(rows if counts == calls else _starts(counts)[call] + position)
     return RowMap(*sides)
 
 

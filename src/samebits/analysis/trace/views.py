@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from samebits.recording.reader import Recording
@@ -11,6 +12,7 @@ from samebits.recording.records import Read
 Places = list[int]
 
 _SAMPLES = 12
+_MOST_MARKED = 2**24  # elements
 _GOLDEN_SECTION = (5**0.5 - 1) / 2
 
 
@@ -84,3 +86,43 @@ def is_transposed(recording: Recording, read: Read) -> bool:
     view, whole = recording.layouts[read.layout], recording.layout_of(read.value)
     is_by_columns = len(whole.shape) > 1 and whole.strides[-2] < whole.strides[-1]
     return len(view.shape) > 1 and min(view.shape[-2:]) > 1 and (view.strides[-2] < view.strides[-1]) != is_by_columns
+
+
+def axes_along(recording: Recording, read: Read, axis: int) -> list[int]:
+    """The axes of a value that one step along this axis of a read moves on."""
+    view, whole = recording.layouts[read.layout], recording.layout_of(read.value)
+    steps = enumerate(zip(whole.strides, whole.shape))
+    return [
+        dim
+        for dim, (stride, length) in steps
+        if length > 1 and (stride, length) == (view.strides[axis], view.shape[axis])
+    ]
+
+
+def extent(recording: Recording, read: Read) -> range:
+    """From the first to the last element of the memory that it takes."""
+    view = recording.layouts[read.layout]
+    return range(read.offset, read.offset + 1 + sum((n - 1) * stride for n, stride in zip(view.shape, view.strides)))
+
+
+def is_beside(recording: Recording, value: int, memory: range) -> bool:
+    """Whether this is a write to a part of a buffer, and to none of this memory."""
+    if recording.value_rests[value] < 0:
+        return False
+    written = extent(recording, Read(value, recording.value_layouts[value], recording.value_offsets[value]))
+    return written.stop <= memory.start or memory.stop <= written.start
+
+
+def elements_taken(recording: Recording, read: Read) -> NDArray[np.bool_] | None:
+    """For each element of the value, in logical order, whether the read takes it. None if that is not known."""
+    view, whole = recording.layouts[read.layout], recording.layout_of(read.value)
+    memory = extent(
+        recording, Read(read.value, recording.value_layouts[read.value], recording.value_offsets[read.value])
+    )
+    own = extent(recording, read)
+    is_inside = memory.start <= own.start and own.stop <= memory.stop and len(memory) <= _MOST_MARKED
+    if view.dtype != whole.dtype or not view.size or not is_inside:
+        return None
+    marks = np.zeros(len(memory), bool)
+    as_strided(marks[own.start - memory.start :], view.shape, view.strides)[...] = True
+    return as_strided(marks, whole.shape, whole.strides).flatten()

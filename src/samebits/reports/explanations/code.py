@@ -1,7 +1,8 @@
 """Other options, constants, orders and formulas."""
 
-from samebits.analysis.causes import arguments, code_path, constants, not_located, reordered, suspects
+from samebits.analysis.causes import arguments, code_path, constants, not_located, reordered
 from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.suspects import hints, sides
 from samebits.recording.records import COMPILED, OPTIMISED, SESSION, Argument
 from samebits.reports.explanations import evidence
 from samebits.reports.explanations.evidence import inputs, outputs, sentences
@@ -82,16 +83,20 @@ def _read_transposed(reason: arguments.ReadTransposed, clue: Clue) -> Words:
     return Words(f"{clue.a.kind.short_name} reads a matrix transposed", sentences(text, outputs(clue)), _FOR_VIEWS)
 
 
-@explain.register
-def _reordered(reason: reordered.ReorderedOperand, clue: Clue) -> Words:
+def _in_another_order(clue: Clue, subject: str, values: tuple[int, int]) -> str:
     made = (
         f"{tensor(side.recording.layout_of(value))} from {place(side.site_of(value))} on {side.label}"
-        for side, value in zip(clue.sides, reason.values)
+        for side, value in zip(clue.sides, values)
     )
+    return f"{subject} holds the same values in another order on each side: {', and '.join(made)}."
+
+
+@explain.register
+def _reordered(reason: reordered.ReorderedOperand, clue: Clue) -> Words:
     subject = _name_of(clue, reason.values) or (
         "The input" if isinstance(reason, reordered.ReorderedData) else "An operand"
     )
-    text = f"{subject} holds the same values in another order on each side: {', and '.join(made)}."
+    text = _in_another_order(clue, subject, reason.values)
     what = "its input in another order"
     advice = (
         "Compare the `view`, `reshape`, `transpose` and `permute` calls that lead here: `view` never moves an axis."
@@ -138,28 +143,44 @@ def _lone_constant(reason: constants.LoneConstant, clue: Clue) -> Words:
     return _of_constants("The runs compute other formulas", text, clue, _FOR_PORTS)
 
 
-def _of_clue(hint: suspects.Hint | None, clue: Clue) -> tuple[str, str | None]:
+def _of_clue(hint: hints.Hint | None, clue: Clue) -> tuple[str, str | None]:
     """A title, and a sentence of evidence."""
     a, b = clue.sides
     match hint:
-        case suspects.OtherWeight(names):
+        case hints.OtherWeight(names):
             uses = (f"only {side.label} uses {listed(own)}" for side, own in zip(clue.sides, names) if own)
             return "The runs apply other weights", f"Here {', and '.join(uses)}."
-        case suspects.TransposedWeight(side, values):
+        case hints.TransposedWeight(side, values):
             return "A weight is applied transposed", _only_one_transposes(clue, side, values)
-        case suspects.OtherMask((here, there)):
+        case hints.OtherMask((here, there)):
             counts = f"{here:,} pairs of a query and a key on {a.label}, and {there:,} on {b.label}"
             return "The attention is masked differently", f"The mask lets through {counts}."
-        case suspects.OtherStart(side, value):
+        case hints.OtherStart(side, value):
             source = f"{side.run.kind_of_value(value).short_name} at {place(side.site_of(value))}"
             return "The runs combine other values", f"Only {side.label} uses the output of {source} here."
+        case hints.OtherPart(values):
+            source = f"{a.run.kind_of_value(values[0]).short_name} at {place(a.site_of(values[0]))} on {a.label}"
+            text = f"Both hold the output of {source}, and take other slices or arrangements of it."
+            return "The runs read other elements", f"{text} Slicing runs no operation, so look above this line too."
+        case hints.NewestFirst(side):
+            return "A cache is joined in another order", f"On {side.label}, the new part goes before the older ones."
+        case hints.ChangesNothing(side, index):
+            text = f"On {side.label}, {side.run.kind_at(index).short_name} gives back one of its operands unchanged."
+            return "A step has no effect", text
+        case hints.OtherAxis(side):
+            text = f"On {side.label}, the softmax runs over another axis than the one that the next product sums."
+            return "A softmax runs over another axis", text
+        case hints.Scrambled(values):
+            return "Elements are put in another order", _in_another_order(clue, "An operand", values)
+        case hints.OtherScale(factor):
+            return "The outputs differ by a factor", f"The output on {b.label} is {factor:.6g} times that on {a.label}."
     return "The runs take other code paths", None
 
 
 @explain.register
 def _other_path(reason: code_path.OtherPath, clue: Clue) -> Words:
     title, hint = _of_clue(reason.hint, clue)
-    advice = SAME_PATH if suspects.is_same_code(clue) else _FOR_PORTS
+    advice = SAME_PATH if sides.is_same_code(clue) else _FOR_PORTS
     idle = [side.label for side in clue.sides if not side.indices]
     if len(idle) == 1 and all(side.site.backward for side in clue.sides):
         advice = (

@@ -1,0 +1,78 @@
+"""Which line to name where each run takes several operations from values that agree to one that does not.
+
+Nothing in between could be matched. So this first clears what it can, and then goes by hints, the strongest first.
+Without a hint it names the first step that is left.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.diagnosis import Pointer
+from samebits.analysis.causes.suspects import attention, hints, operands, orders, slices, steps
+from samebits.analysis.causes.suspects.sides import is_one_line, is_users, preferred
+from samebits.analysis.causes.suspects.stretch import Stretch
+from samebits.analysis.trace import places
+from samebits.recording.records import Site
+
+_FINDERS: tuple[Callable[[Stretch], hints.Picks | None], ...] = (
+    operands.transposed_weight,
+    operands.other_weight,
+    attention.other_axis,
+    attention.other_mask,
+    slices.other_part,
+    orders.newest_first,
+    operands.other_start,
+    steps.other_scale,
+    steps.lone_function,
+    steps.without_effect,
+    lambda stretch: orders.scrambling(stretch.clue, stretch.cleared[preferred(stretch.clue.sides)]),
+    lambda stretch: attention.shared_mask(stretch.clue),
+)
+
+
+class Suspect(NamedTuple):
+    pointer: Pointer
+    hint: hints.Hint | None = None
+
+
+def likeliest(clue: Clue) -> Suspect:
+    stretch = Stretch(clue)
+    return suspect_of(stretch, hinted(stretch))
+
+
+def hinted(stretch: Stretch) -> hints.Picks:
+    return next(filter(None, (find(stretch) for find in _FINDERS)), hints.Picks({}))
+
+
+def suspect_of(stretch: Stretch, picks: hints.Picks) -> Suspect:
+    clue, hint = stretch.clue, picks.hint
+    found = {side: picks.operations.get(side, steps.first_step(stretch, side)) for side in clue.sides}
+    named = {side: index for side, index in found.items() if index is not None}
+    if not named:
+        return Suspect(Pointer(next(((side, side.indices[0]) for side in clue.sides if side.indices), None)))
+    side = preferred(named)
+    other = clue.other(side)
+    is_certain = is_one_line(side) and not clue.before_reordering(side) and (is_one_line(other) or not is_users(other))
+    # What one side leaves out could have stood anywhere between the lines that it has.
+    is_left_out = isinstance(hint, hints.LoneFunction) or any(map(other.run.is_activation, other.lone_starts))
+    is_certain &= not (is_left_out and len(other.main_path) > len(side.main_path))
+    is_certain &= not steps.has_more_to_it(stretch, side) and not side.reads_a_slice
+    is_certain |= isinstance(hint, hints.OtherMask | hints.TransposedWeight | hints.OtherAxis)
+    is_certain |= isinstance(hint, hints.OtherWeight) and all(hint.names)
+    is_lacking = picks.lacking is side or (is_left_out and len(side.main_path) == 1 < len(other.main_path))
+    site = _where_it_takes_over(side, named[side]) if is_lacking else None
+    at_other = other, named.get(other, _last_step_before(other))
+    return Suspect(Pointer((side, named[side]), at_other, is_certain, site), hint)
+
+
+def _where_it_takes_over(side: Side, index: int) -> Site | None:
+    """A missing step belongs in the function that passes this operation its operand, and not in a helper below it."""
+    recording = side.recording
+    operands = [value for value in recording.reads_at(index) if value >= 0 and side.run.is_activation(value)]
+    return places.after(side.site_of(side.run.origins[max(operands)]), recording.site_at(index)) if operands else None
+
+
+def _last_step_before(side: Side) -> int:
+    """For a side that only copies here."""
+    return side.recording.producers[side.run.origins[side.value]]
