@@ -8,6 +8,6 @@ purpose: each is written in another porter's style. They are correct as they sta
 
 TUNING = (
     *("gpt2", "llama", "bert", "t5", "vit", "resnet", "whisper", "mistral", "neox", "convnext", "swin", "wav2vec2"),
-    *("bloom", "mobilenet", "clip", "mixtral"),
+    *("bloom", "mobilenet", "clip", "mixtral", "gemma2", "segformer", "bart", "mamba"),
 )
-HELD_OUT = "gemma2", "segformer", "bart", "mamba"
+HELD_OUT = "falcon", "deberta", "dinov2", "rwkv"
