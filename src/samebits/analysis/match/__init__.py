@@ -11,7 +11,7 @@ from samebits.analysis.match.by_dataflow import (
     pair_by_weights,
     withdraw_vanishing,
 )
-from samebits.analysis.match.by_site import pair_by_site, pair_in_order
+from samebits.analysis.match.by_site import pair_by_site, pair_data_by_content, pair_in_order
 from samebits.analysis.match.matching import Matching
 from samebits.analysis.match.operands import match_operands, match_parameters, match_results
 from samebits.analysis.match.pieces import pair_pieces
@@ -26,6 +26,7 @@ def match(a: Trace, b: Trace) -> Matching:
     if matching.has_leftovers():
         pair_pieces(matching)
     pair_by_site(matching)
+    pair_data_by_content(matching)
     matching.link_partners()
     if matching.has_leftovers():
         match_by_content(matching)

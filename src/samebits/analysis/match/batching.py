@@ -11,7 +11,7 @@ import numpy as np
 from samebits.analysis import measure
 from samebits.analysis.measure import Measure, Reals, RowMap, Way
 from samebits.analysis.trace.trace import Indices, Trace
-from samebits.numerics import CLEAR, GROSS, tolerance_for
+from samebits.numerics import CLEAR, GROSS, NOTICEABLE, tolerance_for
 from samebits.operators import COUNTERS, LOOKUPS, PRODUCTS
 from samebits.recording.rows import SUMS, row_count
 
@@ -136,10 +136,21 @@ class Batching:
         for counts, by_element in ((sizes, True), (shape, False)) if is_narrow else ((shape, False),):
             rows = self._map_for(counts, values_a[0], values_b[0])
             if rows is not None and (found := measure.by_rows(a, values_a, b, values_b, rows, by_element)) is not None:
+                if not by_element and (swapped := self._with_axes_swapped(values_a, values_b, rows, found)):
+                    return swapped
                 return whole if whole is not None and _says_more(whole, found, rows, sum(counts[0])) else found
             if rows is not None and not np.array_equal(*rows) and whole is not None and whole.way is Way.JOINED:
                 return measure.in_any_order(a, values_a, b, values_b)  # laid end to end, other samples would meet
         return whole
+
+    def _with_axes_swapped(self, values_a: Values, values_b: Values, rows: RowMap, found: Measure) -> Measure | None:
+        """Inside a model that has its samples first, a recurrent layer or `MultiheadAttention` has its time first."""
+        if found.distance is None or not _is_gross(found):
+            return None
+        swapped = RowMap(_swapped(self.a, values_a, rows.rows_a), _swapped(self.b, values_b, rows.rows_b))
+        other = measure.by_rows(self.a, values_a, self.b, values_b, swapped)
+        is_nearer = other and (other.distance is None or NOTICEABLE * other.distance.gap < found.distance.gap)
+        return other if is_nearer else None
 
     def describe_row(self, values_a: Values, values_b: Values, rows: RowMap, number: int) -> list[RowPlace]:
         """Where one pair of rows lies on each side."""
@@ -153,6 +164,9 @@ class Batching:
             if tokens is not None and counts == tokens.shape[side]:
                 length = tokens.lengths[side][call]
                 _, sample, position = (int(each[0]) for each in tokens.places(side, row))
+                axes = (self.a, self.b)[side].recording.layout_of((values_a, values_b)[side][call]).shape[:-1]
+                if len(axes) == 2 and axes[0] == length != axes[1]:  # this value has its time first
+                    position, sample = divmod(int(call_and_place(row, counts)[1][0]), axes[1])
             elif tokens is not None and counts == tokens.lengths[side]:
                 length, position = counts[call], sample
             has_positions = tokens is not None and max(map(max, tokens.lengths)) > 1
@@ -278,6 +292,15 @@ def _as_tokens(shape: Shape, second_axes: Shape, orders: Sequence[_Order], found
     )
     rows = RowMap(orders[0].rows[found.rows_a], orders[1].rows[found.rows_b])
     return Tokens(shape, rows, (here, there), (orders[0].is_time_first, orders[1].is_time_first))
+
+
+def _swapped(trace: Trace, values: Values, rows: Indices) -> Indices:
+    """Where these rows lie if the values have their two leading axes the other way round."""
+    counts, shapes = Batching.counts_of(trace, values), (trace.recording.layout_of(value).shape for value in values)
+    call, place = call_and_place(rows, counts)
+    first, second = np.array([shape[:2] if len(shape) == 3 else (1, 1) for shape in shapes])[call].T
+    swapped: Indices = _starts(counts)[call] + place % first * second + place // first
+    return swapped
 
 
 def _says_more(whole: Measure, by_rows: Measure, rows: RowMap, count: int) -> bool:

@@ -29,6 +29,25 @@ def pair_by_site(matching: Matching) -> None:
             _Pairing(matching).pair_all(*tokens.tokens(matching, place))
 
 
+def pair_data_by_content(matching: Matching) -> None:
+    """Two implementations may load their weights on one line, and first read them in another order."""
+    a, b, partners = matching.a, matching.b, matching.side_a.partners
+
+    def content(run: Trace, index: int) -> Hashable:
+        return run.hashes[run.recording.first_values[index]], run.first_size(index)
+
+    here = [i for i in a.recording.indices_named(INPUT) if partners[i] >= 0 and i not in matching.groups]
+    here = [i for i in here if content(a, i) != content(b, partners[i])]
+    here = [i for i in here if all(partners[reader] < 0 for reader in a.readers_of(a.recording.first_values[i]))]
+    there = [partners[index] for index in here]
+    by_content = {content(b, partner): partner for partner in there}
+    twins = {index: by_content.pop(content(a, index)) for index in here if content(a, index) in by_content}
+    taken = set(twins.values())
+    others = (partner for partner in there if partner not in taken)
+    for index in here:
+        matching.pair(index, twins[index] if index in twins else next(others))
+
+
 def _has_threads(matching: Matching) -> bool:
     return any(any(side.recording.threads) for side in matching.sides)
 

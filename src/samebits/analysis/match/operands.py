@@ -158,6 +158,8 @@ def _match_rearranged(matching: Matching, read_a: Read, read_b: Read) -> bool:
     own_a, own_b = views.places_in_value(a.recording, read_a, some), views.places_in_value(b.recording, read_b, some)
     if own_a is None or own_b is None or (own_a == own_b and a.size_of(values[0]) == b.size_of(values[1])):
         return False
+    if a.hashes[values[0]] == b.hashes[values[1]] and count < a.size_of(values[0]):
+        return False  # other slices of the same data
     (source_a, places_a, is_narrowed_a), (source_b, places_b, is_narrowed_b) = map(
         _source, matching.sides, (read_a, read_b), (some, some)
     )
