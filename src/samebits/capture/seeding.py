@@ -1,6 +1,7 @@
 """Notices the line that last set the default generator, which dispatches no operation."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,7 +23,9 @@ class Seeding:
                 self._site = current_site()
             return original(*args, **kwargs)
 
-        with wrapped(torch, "manual_seed", setting), wrapped(torch, "seed", setting):
+        with contextlib.ExitStack() as patches:
+            for owner, name in itertools.product((torch, torch.random), ("manual_seed", "seed")):
+                patches.enter_context(wrapped(owner, name, setting))
             yield
 
     def take(self) -> Site | None:

@@ -1,7 +1,8 @@
+import pytest
 import torch
 import torch.nn.functional as F
 from cause_cases import before, case, near_miss
-from pairs import data
+from pairs import compare, data, is_at_culprit
 from torch import nn
 
 
@@ -42,3 +43,15 @@ def test_random_numbers_that_are_overwritten(b):
     nn.init.trunc_normal_(layer.weight)
     layer.load_state_dict({"weight": data(70, 96), "bias": data(70)})
     return layer(before()).detach()
+
+
+@pytest.mark.parametrize("module", [torch, torch.random])
+def test_the_line_that_seeds_again_is_named_under_either_spelling(tmp_path, module):
+    def program(b):
+        torch.manual_seed(0)
+        first = torch.randn(40, 96)
+        if b:
+            module.manual_seed(5)  # culprit
+        return first + torch.randn(40, 96)
+
+    assert is_at_culprit(compare(tmp_path, program).findings[0])

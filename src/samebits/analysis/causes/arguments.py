@@ -41,7 +41,8 @@ def diagnose(clue: Clue) -> Diagnosis | None:
             return None
         reason = OtherOptions(clue.a.index, clue.changes, _is_step_size(clue))
         claim = clue.excess if is_seen or not clue.has_faulty_inputs else _UNSEEN_CLAIM
-        return Diagnosis(reason, claim, is_conditional=is_reshaped)
+        is_numbering = clue.difference.is_discrete and bool(clue.matching.groups)  # samples count anew in each batch
+        return Diagnosis(reason, claim, is_conditional=is_reshaped or is_numbering)
     is_as_many = len(clue.a.operation.reads) == len(clue.b.operation.reads)
     if (
         clue.jump > DECISIVE

@@ -5,8 +5,9 @@ from samebits.analysis.causes.clue import Clue, Side
 from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
 from samebits.analysis.causes.suspects import attention, sides
 from samebits.analysis.explain.growth import backward_passes
-from samebits.analysis.match.batching import is_positional
+from samebits.analysis.match.batching import Batching, is_positional
 from samebits.operators import COUNTERS, LOOKUPS, LOSSES, MIX_ROWS, MOVES_ONLY, REDUCTIONS
+from samebits.recording.rows import row_count
 
 _AGREEING_ROW = 1e-3  # of the worst row's distance
 _BESIDE_POSITIONS = 0.9  # the claim of an attention whose positions differ too, in a way that should be harmless
@@ -31,6 +32,11 @@ class TakesInPadding(Reason, tag="batch-dependent"):
     operation: str
     padded: Side
     rows: int
+
+
+class PicksPadding(Reason, tag="batch-dependent"):
+    padded: Side
+    value: int
 
 
 class PartialGradients(Reason, tag="batch-dependent"):
@@ -58,7 +64,7 @@ def diagnose(clue: Clue) -> Diagnosis | None:
     mixers = {side: found for side in clue.sides if (found := _mixers(side))}
     is_despite_positions = bool(mixers) and not clue.is_fault and positions.should_have_cancelled(clue, batching)
     if not mixers or not (clue.is_fault or is_despite_positions):
-        return None
+        return _picks_padding(clue, batching) if clue.is_fault and not clue.has_faulty_inputs else None
     is_same_code = sides.is_same_code(clue)
     if is_same_code and clue.is_stretch and _takes_another_path(clue) and len(mixers) < 2:
         return None
@@ -110,6 +116,19 @@ def _positions(clue: Clue) -> Diagnosis | None:
     # Rotary positions are relative, so that counting the padding may well be harmless.
     is_looked_up = any(side.run.kind_at(index).family in LOOKUPS for index in side.run.readers_of(side.value))
     return Diagnosis(OtherPositions(), 1.0, Pointer(at, at_other, is_looked_up), is_conditional=True)
+
+
+def _picks_padding(clue: Clue, batching: Batching) -> Diagnosis | None:
+    """One position of each sequence is read, such as the last, and padding may stand there."""
+    if batching.tokens is None or batching.is_cached or clue.is_stretch:
+        return None
+    for side, spare, counts in zip(clue.sides, batching.spare_rows, batching.tokens.shape):
+        for read in (read for read in side.operation.reads if spare and read.value >= 0):
+            whole, part = side.recording.layout_of(read.value), side.recording.layouts[read.layout]
+            if side.run.is_activation(read.value) and row_count(whole) in counts and row_count(part) < row_count(whole):
+                pointer = Pointer((side, side.index), is_certain=False)  # taking a slice is no operation
+                return Diagnosis(PicksPadding(side, read.value), clue.excess, pointer, is_conditional=True)
+    return None
 
 
 def _dropped_pieces(clue: Clue) -> Diagnosis | None:

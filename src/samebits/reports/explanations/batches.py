@@ -59,6 +59,15 @@ def _takes_in_padding(reason: batch_dependent.TakesInPadding, clue: Clue) -> Wor
 
 
 @explain.register
+def _picks_padding(reason: batch_dependent.PicksPadding, clue: Clue) -> Words:
+    recording = reason.padded.recording
+    source = place(recording.site_at(recording.producers[reason.value]))
+    text = f"It reads only some positions of the tensor from {source}, which on {reason.padded.label} has padding."
+    advice = "Index each sequence by its own length: after padding on the right, `[:, -1]` is not its last token."
+    return Words("A slice of a padded batch takes other tokens", _among_batches(text, clue), advice)
+
+
+@explain.register
 def _partial_gradients(reason: batch_dependent.PartialGradients, clue: Clue) -> Words:
     text = "It takes in the gradient of a part of the batch on one side, and that of the whole batch on the other."
     advice = "Clip or scale the gradients once, after the last piece's `backward` and before `step`."

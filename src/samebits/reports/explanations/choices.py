@@ -110,7 +110,8 @@ def _why_other_draws(reason: random_stream.OtherDraws, clue: Clue) -> tuple[str,
             return sentences(evidence.batches(clue), text), _DRAW_ONCE
         case Why.OTHER_STATE:
             text = (
-                "The seed is the same, but the generator's state is not: one side drew more numbers before this line."
+                "The seed is the same, but the generator's state is not: before this line one side drew more numbers, "
+                "or set the state."
             )
             if last := random_stream.last_draws_in_step(clue):
                 draws = (f"{tensor(side.layout)} at {place(side.site)} on {side.label}" for side in last)

@@ -66,7 +66,8 @@ _FOR_VIEWS = "Compare the indices, sizes and dimensions that are used on this li
 def _other_elements(reason: arguments.OtherElements, clue: Clue) -> Words:
     text = "The two sides take other slices or arrangements of the tensors that they read."
     title = f"{clue.a.kind.short_name} reads other elements"
-    return Words(title, sentences(text, evidence.layouts(clue), outputs(clue)), _FOR_VIEWS)
+    advice = _FOR_VIEWS + " If this picks the batch, restore the place in the data." * bool(clue.matching.resumption)
+    return Words(title, sentences(text, evidence.layouts(clue), outputs(clue)), advice)
 
 
 def _name_of(clue: Clue, values: tuple[int, int]) -> str | None:
