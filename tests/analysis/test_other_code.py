@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from pairs import compare, data, is_at_culprit
+from pairs import compare, data, is_at_culprit, record_sides
 from support import write_script
 from torch import nn
 
@@ -54,6 +54,7 @@ def test_runs_with_nothing_in_common_are_not_located(tmp_path):
     first = report.findings[0]
     assert (first.cause, first.is_certain) == ("not-located", False), report
     assert "The last values that agree" in first.evidence and "Nearly all" not in flat(report)
+    assert "apart from the stretch that could not be matched" in flat(report)
 
 
 @pytest.mark.parametrize("is_through_numpy", [False, True])
@@ -258,3 +259,59 @@ def test_a_step_that_only_one_side_has(tmp_path):
         return (x.relu() if b else x) @ data(40, 8)
 
     assert "On the way here only b ran relu." in compare(tmp_path, program).findings[0].evidence
+
+
+@pytest.mark.parametrize("has_fault", [False, True])
+def test_the_last_state_of_a_padded_batch_in_a_batch_first_lstm(tmp_path, has_fault):
+    sequences = [torch.tensor(ids) for ids in ([3, 4, 5], [9, 8, 7, 6, 11, 12], [13, 14], [20, 21, 22, 23])]
+
+    @torch.no_grad()
+    def program(b):
+        table, head, scores = nn.Embedding.from_pretrained(data(30, 24)), nn.Linear(32, 5), []
+        lstm = nn.LSTM(24, 32, batch_first=True)
+        for batch in [sequences] if b else [[each] for each in sequences]:
+            states, _ = lstm(table(nn.utils.rnn.pad_sequence(batch, batch_first=True)))
+            ends = torch.arange(len(batch)), torch.tensor([len(each) - 1 for each in batch])
+            scores.append(head(states[:, -1] if has_fault else states[ends]))  # culprit
+        return torch.cat(scores)
+
+    paths = record_sides(tmp_path, program)
+    for report in samebits.diff(*paths), samebits.diff(*paths[::-1]):
+        causes = [finding.cause for finding in report.findings if finding.cause != "rounding"]
+        assert causes == ["batch-dependent"] * has_fault and (report.verdict == "diverged") == has_fault, report
+        assert not has_fault or is_at_culprit(report.findings[0]), report
+
+
+@pytest.mark.parametrize("scale", [1, 1.5])
+def test_weights_from_one_line_that_are_first_read_in_another_order(tmp_path, scale):
+    def program(b):
+        gate, up, x = (data(32, 32, seed=seed, scale=0.3) for seed in range(3))
+        if not b:
+            return F.silu(F.linear(x, gate)) * F.linear(x, up)
+        second, first = (x @ torch.cat([up, gate]).T).chunk(2, -1)
+        return first * (scale * first).sigmoid() * second  # culprit
+
+    report = compare(tmp_path, program, noise=True)
+    faults = [finding for finding in report.findings if finding.cause != "rounding"]
+    assert list(map(is_at_culprit, faults)) == [True] * (scale != 1), report
+
+
+@pytest.mark.parametrize("has_fault", [False, True])
+def test_a_resumed_run_that_starts_its_data_anew(tmp_path, has_fault):
+    def program(b):
+        model, samples = nn.Sequential(nn.Linear(20, 32), nn.Tanh(), nn.Linear(32, 2)), data(64, 20)
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        if b:
+            model.load_state_dict(torch.load(tmp_path / "state.pt"))
+        for count, step in enumerate(range(3 * b, 7)):
+            batch = samples.split(8)[count if has_fault else step] * 2  # culprit
+            optimizer.zero_grad()
+            model(batch).square().mean().backward()
+            optimizer.step()
+            if step == 2:
+                torch.save(model.state_dict(), tmp_path / "state.pt")
+        return model(data(4, 20)).detach()
+
+    report = compare(tmp_path, program)
+    assert (report.verdict == "diverged") == has_fault, report
+    assert not has_fault or (is_at_culprit(report.findings[0]) and "place in the data" in flat(report)), report

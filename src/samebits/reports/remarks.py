@@ -1,5 +1,6 @@
 """What a report says besides its findings."""
 
+from samebits.analysis.causes.not_located import LongStretch
 from samebits.analysis.explain.blame import rounding_path
 from samebits.analysis.explain.differences import Form
 from samebits.analysis.explain.graph import Graph
@@ -50,6 +51,8 @@ def coverage(analysis: Analysis) -> str:
     else:
         extent = " and ".join(f"{int(100 * share)}% of {run.label}" for share, run in zip(shares, runs))
         extent += ", of what was recorded" * is_partial
+    if any(isinstance(each.diagnosis.reason, LongStretch) for each in analysis.findings):
+        extent += ", apart from the stretch that could not be matched"
     text = f"{counted(graph.matching.count(), 'value')} matched, which covers {extent}."
     if outcome.is_outside and outcome.metric is None:
         name = outcome.results[0].name

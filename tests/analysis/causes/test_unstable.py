@@ -10,7 +10,7 @@ def test_variance_from_raw_moments(b, fixed):
     return x.square().mean(1) - x.mean(1).square()  # culprit
 
 
-@case("unstable", "passes")
+@case("unstable", "operations on this line")
 def test_chaotic_iteration(b, fixed):
     x = before(4).sigmoid()
     for _ in range(60):

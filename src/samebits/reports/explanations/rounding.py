@@ -49,7 +49,7 @@ def _beginning(origin: Clue) -> str:
 @explain.register
 def _iterated(reason: unstable.Iterated, clue: Clue) -> Words:
     text = (
-        f"{_beginning(reason.origin)}, and grows to {figure(reason.reached)} over {reason.passes:,} passes through "
+        f"{_beginning(reason.origin)}, and grows to {figure(reason.reached)} over {reason.passes:,} operations on "
         "this line, which magnifies it most."
     )
     if reason.is_a_sum:
