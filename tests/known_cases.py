@@ -2,11 +2,12 @@
 
 | Key | Meaning |
 |---|---|
-| `script`, `setup` | The program, by default NAME.py; and one that runs first, unrecorded |
+| `script`, `setup` | The program, by default NAME.py, here or in examples/; and one that runs first, unrecorded |
 | `a`, `b` | A side's `script`, `args`, `env`, `options` for `record`, `old_cpu`, `ranks`, and expected `exit` |
 | `diff` | Options for `diff` |
 | `verdict` | One, or a list of acceptable ones |
 | `causes` | The first finding has one of these, on a line marked `# culprit` or `# culprit: MARK`, or on `any_line` |
+| `guilty` | In place of marks, which would give an example's answer away: the start of each such line |
 | `says`, `never`, `nowhere` | Patterns for the first finding's text, and one that the whole report must not hold |
 
 The answers are model-labelled.
@@ -22,7 +23,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import CASES, OLD_CPU, python
+from support import CASES, EXAMPLES, OLD_CPU, python
 
 import samebits
 
@@ -30,6 +31,8 @@ if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
+
+FOLDERS = "other_code", "public_reports", "all_clear", "ranks", "inside", "causes"
 
 
 def listed(value):
@@ -47,6 +50,7 @@ def cases_in(*folders):
         Case(name, CASES / folder, keys)
         for folder in folders
         for name, keys in tomllib.loads((CASES / folder / "cases.toml").read_text()).items()
+        if "verdict" in keys
     ]
 
 
@@ -54,7 +58,8 @@ class Case:
     def __init__(self, name, folder, keys):
         self.name, self.keys = name, keys
         self.sides = [{"script": keys.get("script", f"{name}.py"), "args": [], **keys.get(side, {})} for side in "ab"]
-        self.scripts = [folder / side["script"] for side in self.sides]
+        folders = [folder if (folder / side["script"]).exists() else EXAMPLES for side in self.sides]
+        self.scripts = [folder / side["script"] for folder, side in zip(folders, self.sides)]
 
     @property
     def needs_processes(self):
@@ -109,8 +114,10 @@ class Case:
     def is_at_culprit(self, finding):
         marks = ("# culprit", f"# culprit: {self.keys.get('mark')}")
         frames = [frame for site in (finding.site, *(side.site for side in finding.sides)) for frame in site.frames[:1]]
-        own = [frame for frame in frames if Path(frame.file) in self.scripts]
-        return any(self.keys.get("any_line") or frame.source.endswith(marks) for frame in own)
+        if self.keys.get("any_line"):
+            return any(Path(frame.file).name == script.name for frame in frames for script in self.scripts)
+        guilty = tuple(self.keys.get("guilty", ()))
+        return any(frame.source.endswith(marks) or frame.source.startswith(guilty) for frame in frames)
 
     def check(self, report):
         keys = self.keys
@@ -124,3 +131,12 @@ class Case:
         text = f"{first.title} {first.evidence} {first.advice}"
         assert re.search(keys.get("says", ""), text, re.IGNORECASE), report
         assert "never" not in keys or not re.search(keys["never"], text, re.IGNORECASE), report
+
+    def check_both_ways(self, paths):
+        report, mirrored = self.diff(*paths), self.diff(*paths[::-1])
+        self.check(report)
+        self.check(mirrored)
+        assert mirrored.verdict == report.verdict
+        if "causes" in self.keys:
+            assert mirrored.findings[0].cause == report.findings[0].cause
+        return report

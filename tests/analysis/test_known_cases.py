@@ -1,12 +1,12 @@
 """Pairs whose code, batches or length differ, and pairs built to hide a difference."""
 
 import pytest
-from known_cases import cases_in
+from known_cases import FOLDERS, cases_in
 from support import OLD_CPU, ROOT, cli
 
 import samebits
 
-CASES = cases_in("other_code", "public_reports", "all_clear", "ranks", "inside")
+CASES = cases_in(*FOLDERS)
 IN_EVERY_RUN = ("ddp_mean", "two_scripts")
 HERE = [
     pytest.param(case, id=case.name, marks=pytest.mark.slow if case.name == "compiled" else ())
@@ -20,26 +20,19 @@ IN_PROCESSES = [
 ]
 
 
-def check_both_ways(case, paths):
-    report, mirrored = case.diff(*paths), case.diff(*paths[::-1])
-    case.check(report)
-    case.check(mirrored)
-    assert mirrored.verdict == report.verdict
-    if "causes" in case.keys:
-        assert mirrored.findings[0].cause == report.findings[0].cause
-
-
 @pytest.mark.parametrize("case", HERE)
 def test_a_pair_and_its_mirror(case, tmp_path):
-    check_both_ways(case, case.record_here(tmp_path))
+    case.check_both_ways(case.record_here(tmp_path))
 
 
 @pytest.mark.parametrize("case", IN_PROCESSES)
 def test_a_pair_of_real_processes_and_its_mirror(case, tmp_path):
     paths = case.record(tmp_path)
-    if "env" in case.sides[1] and samebits.diff(*paths).verdict == "identical":
+    a, b = case.sides
+    needs_noise = "env" in b or (b == a | {"old_cpu": True})
+    if needs_noise and samebits.diff(*paths).verdict == "identical":
         pytest.skip("both sides compute alike on this machine")
-    check_both_ways(case, paths)
+    case.check_both_ways(paths)
 
 
 @pytest.fixture(scope="module")
