@@ -21,7 +21,7 @@ from samebits.recording.container import RecordingError, damaged, is_recording
 from samebits.recording.embedded import Extent, opened_within
 from samebits.recording.fingerprint import fingerprint_size, private_fingerprint
 from samebits.recording.privacy import private_header, private_record, private_step
-from samebits.recording.records import Facts, Grade, Header, Layout, Operation, Record, Site, Step, Write
+from samebits.recording.records import Argument, Facts, Grade, Header, Layout, Operation, Record, Site, Step, Write
 from samebits.recording.rows import ROW_BYTES
 from samebits.recording.steps import check_optimizer, check_step
 
@@ -81,12 +81,15 @@ class Recording:
         self.value_hashes = array("q")  # equal for equal bits, within this process
 
         self.discarded: set[int] = set()
+        # By the index of each exit. A training run has some in every block, which need not be decoded again for them.
+        self.exit_arguments: dict[int, dict[str, Argument]] = {}
 
         self._is_made_private = False
         self._open: Callable[[], BinaryIO] = functools.partial(_opened, os.path.abspath(path))
         self._step_blocks: list[Extent] = []
         self._latest_grades: dict[tuple[int, str, str], Grade] = {}
         self._name_numbers: dict[str, int] = {}
+        self._distinct_arguments: dict[str, dict[str, Argument]] = {}
         self._fingerprint_sizes: list[int] = []  # by layout
         self._hashed_sizes: list[int] = []
         self._blocks: list[bytes | Extent] = []
@@ -284,6 +287,9 @@ class Recording:
         for name in dict.fromkeys(names):
             if self._name_numbers.setdefault(name, len(self.names)) == len(self.names):
                 self.names.append(name)
+        for index, each in enumerate(operations, len(self)) if records.EXIT in names else ():
+            if each.name == records.EXIT:
+                self.exit_arguments[index] = self._distinct_arguments.setdefault(repr(each.arguments), each.arguments)
         self.producers.fromlist([index for index, each in enumerate(operations, len(self)) for _ in each.writes])
         self.name_numbers.fromlist([self._name_numbers[name] for name in names])
         self.site_numbers.fromlist(sites)

@@ -34,8 +34,8 @@ def test_a_sums_difference_is_shared_by_the_squares_of_its_terms():
 def test_blame_stops_at_a_cause_and_the_rest_ends_as_rounding():
     found = blame(graph(), [Seed(3, 1.0, True)])
     assert found.causes == pytest.approx({1: 0.64}, abs=1e-3)
-    assert found.rounding[2] == pytest.approx(0.36, abs=1e-3)
-    assert sum(found.causes.values()) + sum(found.rounding.values()) == pytest.approx(1)
+    assert dict(zip(*found.rounding))[2] == pytest.approx(0.36, abs=1e-3)
+    assert sum(found.causes.values()) + found.rounding.total == pytest.approx(1)
 
 
 @pytest.mark.parametrize("has_changed", [False, True])

@@ -2,27 +2,27 @@
 
 from array import array
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from samebits.analysis.explain.differences import Difference, Differences, Seed
+import numpy as np
+
+from samebits.analysis.explain.differences import Difference, Differences, Seed, Weighted
 
 _FAINTEST = 1e-200  # a share that keeps shrinking must not vanish: reaching the results at all decides the verdict
 
 
-@dataclass
-class Blame:
-    """Weights by the number of a difference."""
-
-    causes: dict[int, float] = field(default_factory=dict)
-    rounding: dict[int, float] = field(default_factory=dict)
-    magnified: float = 0.0  # how much of the rounding ends up in results that changed
+class Blame(NamedTuple):
+    causes: dict[int, float]  # by node
+    rounding: Weighted  # which may be all the nodes
+    magnified: float  # how much of the rounding ends up in results that changed
 
 
 def blame(differences: Differences, seeds: Iterable[Seed]) -> Blame:
-    changed, unchanged = (array("d", [0.0]) * len(differences) for _ in range(2))
+    changed, unchanged, rounding = (array("d", [0.0]) * len(differences) for _ in range(3))
     for seed in seeds:
         (changed if seed.has_changed else unchanged)[seed.node] += seed.weight or _FAINTEST
-    found = Blame()
+    causes: dict[int, float] = {}
+    magnified = 0.0
     for node in reversed(range(len(differences))):
         bad, mild = changed[node], unchanged[node]
         if not bad and not mild:
@@ -31,22 +31,21 @@ def blame(differences: Differences, seeds: Iterable[Seed]) -> Blame:
         inherited = sum(shares)
         if difference is not None and difference.cause is not None and (bad or not difference.is_conditional):
             claim = difference.claim if inherited else 1.0
-            found.causes[node] = max(_FAINTEST, claim * (bad if difference.is_conditional else bad + mild))
+            causes[node] = max(_FAINTEST, claim * (bad if difference.is_conditional else bad + mild))
             bad *= (1 - claim) / (inherited or 1)
             if not difference.is_conditional:
                 mild *= (1 - claim) / (inherited or 1)
-            own = mild * (1 - inherited) if difference.is_conditional else 0.0
+            rounding[node] = mild * (1 - inherited) if difference.is_conditional else 0.0
         else:
-            own = (bad + mild) * (1 - inherited)
-            found.magnified += bad * (1 - inherited)
-        if own > 0:
-            found.rounding[node] = own
+            rounding[node] = (bad + mild) * (1 - inherited)
+            magnified += bad * (1 - inherited)
         for source, share in zip(inputs, shares):
             if share and bad:
                 changed[source] += max(bad * share, _FAINTEST)
             if share and mild:
                 unchanged[source] += max(mild * share, _FAINTEST)
-    return found
+    nodes = np.flatnonzero(np.asarray(rounding) > 0)[::-1]
+    return Blame(causes, Weighted(nodes, np.asarray(rounding)[nodes]), magnified)
 
 
 def rounding_path(differences: Differences, start: int) -> Sequence[Difference]:

@@ -5,7 +5,6 @@ import math
 from typing import NamedTuple
 
 from samebits.analysis.explain.graph import Graph
-from samebits.recording.records import EXIT
 
 
 class Part(NamedTuple):
@@ -17,7 +16,7 @@ def checkpoint_parts(graph: Graph, results: list[int]) -> dict[int, Part]:
     """By the number of each measured difference among the tensors that are saved together with parameters."""
     run, differences = graph.a, graph.differences
     recording = run.recording
-    saved = [i for i in results if recording.name_at(i) == EXIT and recording[i].arguments.get("how") == "save"]
+    saved = [index for index in results if recording.exit_arguments.get(index, {}).get("how") == "save"]
     parameters = run.with_updates(recording.parameters) if saved else {}
     parts: dict[int, Part] = {}
     for _, group in itertools.groupby(enumerate(saved), key=lambda entry: entry[1] - entry[0]):  # in a row

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from samebits.analysis.match.matching import Match
 from samebits.analysis.measure import Reals, State, Way, whole_values
-from samebits.analysis.trace.trace import Indices, Trace, column
+from samebits.analysis.trace.trace import Flags, Indices, Trace, column
 
 
 class Span(NamedTuple):
@@ -98,6 +98,7 @@ class Differences(Sequence[Difference]):
 
     def __init__(self) -> None:
         self.examined: dict[int, Difference] = {}  # the others, by node
+        self._are_examined = bytearray()
         self.values_a, self.values_b, self._counts = (array("q") for _ in range(3))
         self._gaps, self._magnitudes, self.relatives, self._inherited, self._own = (array("d") for _ in range(5))
         self.units, self.faults, self._of_formulas = (array("d") for _ in range(3))
@@ -147,6 +148,7 @@ class Differences(Sequence[Difference]):
         """It must be complete."""
         new.node = len(self)
         self.examined[new.node] = new
+        self._are_examined.append(True)
         figures = new.value_a, new.value_b, new.count, new.gap, new.magnitude, new.relative, new.inherited, new.own
         for stored, figure in zip(self._figures, (*figures, new.unit)):
             stored.append(figure)
@@ -162,6 +164,7 @@ class Differences(Sequence[Difference]):
         first, first_inputs = len(self), columns.first_inputs[start : end + 1]
         inputs = slice(first_inputs[0], first_inputs[-1])
         nodes[columns.values_a[start:end]] = np.arange(first, first + end - start)
+        self._are_examined += bytes(end - start)
         for stored, figures in zip(self._figures, columns):
             stored.frombytes(figures[start:end].tobytes())
         self.first_inputs.frombytes((first_inputs[1:] - first_inputs[0] + len(self.inputs)).tobytes())
@@ -190,8 +193,13 @@ class Differences(Sequence[Difference]):
         start, end = self.first_inputs[node], self.first_inputs[node + 1]
         return self.inputs[start:end], self.shares[start:end]
 
-    def has_span(self, node: int) -> bool:
-        return node in self.examined and self.examined[node].span is not None
+    def are_examined(self, nodes: Indices) -> Flags:
+        return np.frombuffer(self._are_examined, bool)[nodes]
+
+    def have_spans(self, nodes: Indices) -> Flags:
+        found = self.are_examined(nodes)
+        found[found] = [self.examined[node].span is not None for node in nodes[found].tolist()]
+        return found
 
     def thinned(self, most: int, wanted: Iterable[Difference]) -> Sequence[Difference]:
         """Each stretch is represented by those wanted, its smallest and largest distance, and its first cause."""
@@ -220,6 +228,27 @@ class _Chosen(Sequence[Difference]):
     def __getitem__(self, place: Any) -> Any:
         nodes = self._nodes[place]
         return _Chosen(self._differences, nodes) if isinstance(place, slice) else self._differences[nodes]
+
+
+class Weighted(NamedTuple):
+    """Some differences, each with a weight."""
+
+    nodes: Indices
+    weights: Reals
+
+    @staticmethod
+    def of(weights: dict[int, float]) -> "Weighted":
+        return Weighted(column(list(weights)), np.array(list(weights.values()), np.float64))
+
+    @property
+    def total(self) -> float:
+        return sum(self.weights.data, 0.0)
+
+    def at(self, places: Indices) -> "Weighted":
+        return Weighted(self.nodes[places], self.weights[places])
+
+    def heaviest_first(self) -> "Weighted":
+        return self.at(np.lexsort((self.nodes, -self.weights)))
 
 
 class Form(enum.Enum):

@@ -1,7 +1,10 @@
 """Turns blame into suspects: one per cause and line, in order of effect on the results."""
 
+from array import array
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from samebits.analysis import causes
 from samebits.analysis.causes import unstable
@@ -9,7 +12,7 @@ from samebits.analysis.causes.clue import Clue
 from samebits.analysis.causes.diagnosis import At, Diagnosis
 from samebits.analysis.causes.rounding import Rounding
 from samebits.analysis.explain.blame import Blame, blame, heaviest_path, rounding_path
-from samebits.analysis.explain.differences import Difference, Seed
+from samebits.analysis.explain.differences import Difference, Seed, Weighted
 from samebits.analysis.explain.graph import Graph
 from samebits.analysis.explain.outside import beyond_the_tensors
 from samebits.analysis.explain.reconvergence import OF_FORMULAS, lasting_causes
@@ -34,7 +37,7 @@ class Blamed:
 
     clue: Clue  # the clearest of its differences
     diagnosis: Diagnosis
-    nodes: list[int]  # all of them, heaviest first
+    nodes: Sequence[int]  # all of them, heaviest first
     share: float | None  # None if it does not reach the results
     path: Sequence[Difference] = ()  # from it to the result that changed most
     is_share_known: bool = True
@@ -75,7 +78,7 @@ class Findings:
         floor = _ABSORBED_WEIGHT * (sum(seed.weight for seed in outcome.seeds) or 1.0)
         absorbed = (Seed(node, floor * min(differences[node].relative, 1.0), False) for node in graph.absorbed)
         found = blame(differences, [*outcome.seeds, *absorbed])
-        self._total = sum(found.causes.values()) + sum(found.rounding.values()) or 1.0
+        self._total = sum(found.causes.values()) + found.rounding.total or 1.0
         self.sites = self._by_site(found)
         listing = self._of_causes(found.causes, reaches_results=True)
         amplifier = self._of_instability(found, outcome)
@@ -91,25 +94,25 @@ class Findings:
 
     def _by_site(self, found: Blame) -> list[tuple[Site, float]]:
         weights: dict[Site, float] = {}
-        for part in (found.causes, found.rounding):
-            for site, nodes in self._graph.grouped(list(part), self._graph.site_of).items():
-                weights[site] = sum((part[node] / self._total for node in nodes), weights.get(site, 0.0))
+        for part in (Weighted.of(found.causes), found.rounding):
+            for site, group in self._graph.grouped(part, self._graph.site_of).items():
+                weights[site] = weights.get(site, 0.0) + group.total / self._total
         return sorted(weights.items(), key=lambda entry: -entry[1])
 
-    def _grouped(self, weights: dict[int, float], by_cause: bool) -> list[list[int]]:
+    def _grouped(self, chosen: Weighted, by_cause: bool) -> list[Weighted]:
         """Heaviest first, both the groups and within them."""
-        heaviest = sorted(sorted(weights), key=weights.__getitem__, reverse=True)
+        heaviest = chosen.heaviest_first()
         groups = self._graph.grouped(heaviest, lambda each: (by_cause and each.cause, self._line_of(each)))
-        return sorted(groups.values(), key=lambda nodes: -sum(weights[node] for node in nodes))
+        return sorted(groups.values(), key=lambda group: -group.total)
 
     def _of_causes(self, weights: dict[int, float], reaches_results: bool) -> list[Blamed]:
         listing: dict[Hashable, Blamed] = {}
-        for nodes in self._grouped(weights, by_cause=True)[:_MOST_FINDINGS]:
-            node = self._clearest(nodes, weights)
+        for group in self._grouped(Weighted.of(weights), by_cause=True)[:_MOST_FINDINGS]:
+            node, nodes = self._clearest(group), group.nodes.tolist()
             clue = self._graph.clue_of(self._differences[node])
             diagnosis = causes.diagnose(clue)
             assert diagnosis is not None
-            share = sum(weights[each] for each in nodes) / self._total if reaches_results else None
+            share = group.total / self._total if reaches_results else None
             path = self._path_to_the_results(node) if reaches_results and len(listing) < _MOST_FOLLOWED else []
             is_share_known = not self._is_outside and not any(each.is_guessed for each in path[1:])
             blamed = Blamed(clue, diagnosis, nodes, share, path, is_share_known and not diagnosis.is_despite_inputs)
@@ -119,10 +122,10 @@ class Findings:
                 earlier.share += share
         return _one_for_each_step(list(listing.values()))
 
-    def _clearest(self, nodes: list[int], weights: dict[int, float]) -> int:
+    def _clearest(self, group: Weighted) -> int:
         """The first of the heavy ones, since later ones are muddied by what they inherit. A cast says least."""
-        heavy = [node for node in nodes if weights[node] >= weights[nodes[0]] / NOTICEABLE]
-        return min(heavy, key=lambda node: (self._differences.has_span(node), node))
+        heavy = group.nodes[group.weights >= group.weights[0] / NOTICEABLE]
+        return int(heavy[np.lexsort((heavy, self._differences.have_spans(heavy)))[0]])
 
     def _path_to_the_results(self, node: int) -> Sequence[Difference]:
         nodes = heaviest_path(self._differences, self._changed[0].node, node) if self._changed else []
@@ -146,12 +149,12 @@ class Findings:
             return sensitive and Blamed(graph.clue_of(result), sensitive, [], found.magnified / self._total)
         return None  # the tolerance that was asked for is finer than rounding
 
-    def _of_rounding(self, weights: dict[int, float], scale: float | None) -> list[Blamed]:
+    def _of_rounding(self, chosen: Weighted, scale: float | None) -> list[Blamed]:
         listing = []
-        for nodes in self._grouped(weights, by_cause=False)[:_MOST_ROUNDING_FINDINGS]:
-            clue = self._graph.clue_of(self._differences[self._clearest(nodes, weights)])
-            share = None if scale is None else sum(weights[node] for node in nodes) / self._total * scale
-            listing.append(Blamed(clue, Diagnosis(Rounding()), nodes, share))
+        for group in self._grouped(chosen, by_cause=False)[:_MOST_ROUNDING_FINDINGS]:
+            clue = self._graph.clue_of(self._differences[self._clearest(group)])
+            share = None if scale is None else group.total / self._total * scale
+            listing.append(Blamed(clue, Diagnosis(Rounding()), array("q", group.nodes.tobytes()), share))
         return listing
 
     def _beside_the_results(self, found: Blame, listed_already: list[Blamed]) -> list[Blamed]:
@@ -169,7 +172,7 @@ class Findings:
         if listing or listed_already:
             return listing
         origins = {node: each.relative for node, each in self._differences.examined.items() if not each.inputs}
-        return self._of_rounding(origins, None)
+        return self._of_rounding(Weighted.of(origins), None)
 
 
 def _one_for_each_step(listing: list[Blamed]) -> list[Blamed]:

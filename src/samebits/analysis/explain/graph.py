@@ -12,7 +12,7 @@ from samebits.analysis.arguments import changed_arguments, relative_change
 from samebits.analysis.causes import diagnose
 from samebits.analysis.causes.clue import Clue
 from samebits.analysis.explain.attribution import attribute
-from samebits.analysis.explain.differences import Difference, Differences, Input, Span
+from samebits.analysis.explain.differences import Difference, Differences, Input, Span, Weighted
 from samebits.analysis.explain.hidden_links import HiddenLinks
 from samebits.analysis.explain.memory import Buffers
 from samebits.analysis.explain.ordinary import (
@@ -29,7 +29,7 @@ from samebits.analysis.explain.vanishing import vanishing_side
 from samebits.analysis.match.matching import Match, Matching
 from samebits.analysis.match.order import in_order
 from samebits.analysis.measure import State, Way
-from samebits.analysis.trace.trace import FEEDS_RESULTS, Trace, column
+from samebits.analysis.trace.trace import FEEDS_RESULTS, Trace, column, places_by_number
 from samebits.numerics import GROSS
 from samebits.recording import records
 from samebits.recording.dtypes import FLOAT32_UNIT
@@ -94,23 +94,20 @@ class Graph:
             return there
         return site
 
-    def grouped(self, nodes: list[int], key: Callable[[Difference], Key]) -> dict[Key, list[int]]:
-        """Keeps their order. Of an ordinary difference, the key may depend only on its sites."""
-        differences, chosen = self.differences, column(nodes)
+    def grouped(self, chosen: Weighted, key: Callable[[Difference], Key]) -> dict[Key, Weighted]:
+        """Keeps their order. Ordinary differences with the same sites must have the same key."""
+        differences, nodes = self.differences, chosen.nodes
         here, there = (
-            column(trace.recording.site_numbers)[column(trace.recording.producers)[column(values)[chosen]]]
+            np.asarray(trace.recording.site_numbers)[column(trace.recording.producers)[column(values)[nodes]]]
             for trace, values in ((self.a, differences.values_a), (self.b, differences.values_b))
         )
-        sorts = np.where(
-            np.isin(chosen, list(differences.examined)), ~chosen, here * len(self.b.recording.sites) + there
-        )
-        groups: dict[Key, list[int]] = {}
-        by_sort: dict[int, list[int]] = {}
-        for node, sort in zip(nodes, sorts.data):
-            if sort not in by_sort:
-                by_sort[sort] = groups.setdefault(key(differences[node]), [])
-            by_sort[sort].append(node)
-        return groups
+        sorts = np.where(differences.are_examined(nodes), ~nodes, column(here) * len(self.b.recording.sites) + there)
+        distinct, firsts = np.unique(sorts, return_index=True)
+        keys: dict[Key, int] = {}
+        numbers = np.empty(len(distinct), np.int64)
+        for sort in np.argsort(firsts).tolist():
+            numbers[sort] = keys.setdefault(key(differences[nodes[firsts[sort]].item()]), len(keys))
+        return dict(zip(keys, map(chosen.at, places_by_number(numbers[np.searchsorted(distinct, sorts)]))))
 
     def rank_of(self, difference: Difference) -> int | None:
         here = self.a.rank_at(self.a.recording.producers[difference.value_a])

@@ -10,7 +10,7 @@ import numpy as np
 
 from samebits.analysis.explain.differences import Differences
 from samebits.analysis.report import Growth
-from samebits.analysis.trace.trace import Trace, column
+from samebits.analysis.trace.trace import Trace, column, places_by_number
 
 _FEWEST_STEPS = 3
 _LEVELLED_OFF = 0.1
@@ -26,11 +26,10 @@ def growth(run: Trace, differences: Differences, first_step: int) -> Growth | No
     counts = run.are_backward[indices] & (relatives != 0)
     counts[[node for node, difference in differences.examined.items() if not difference.has_size]] = False
     numbers = first_step + np.maximum(0, np.searchsorted(starts, indices[counts], "right") - 1)
-    order = np.argsort(numbers, kind="stable")
-    steps, firsts = (each.tolist() for each in np.unique(numbers[order], return_index=True))
+    steps, relatives = np.unique(numbers).tolist(), relatives[counts]
     if len(steps) < 2:
         return None
-    levels = [statistics.median(each.tolist()) for each in np.split(relatives[counts][order], firsts[1:])]
+    levels = [statistics.median(relatives[places].tolist()) for places in places_by_number(numbers)]
     end = next((position for position, level in enumerate(levels) if level > _LEVELLED_OFF), len(levels) - 1)
     rises = [math.log(after / before) for before, after in itertools.pairwise(levels[: end + 1])]
     jump = max(range(len(rises)), key=rises.__getitem__, default=None)

@@ -1,5 +1,6 @@
 """Recognises a run that starts from weights which the other reached by training."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -24,17 +25,15 @@ class Resumption(NamedTuple):
 def find_resumption(a: Trace, b: Trace) -> Resumption | None:
     if a.first_backward is None or b.first_backward is None:
         return None
-    return _resumption(a, b) or _resumption(b, a)
+    here, there = _histories(a), _histories(b)
+    return _resumption(a, here, b, there) or _resumption(b, there, a, here)
 
 
-def _resumption(unbroken: Trace, resumed: Trace) -> Resumption | None:
-    histories = _histories(unbroken)
+def _resumption(
+    unbroken: Trace, histories: dict[int, list[int]], resumed: Trace, trained: Iterable[int]
+) -> Resumption | None:
     recording = resumed.recording
-    loaded = [
-        value
-        for value in _histories(resumed)
-        if recording.name_at(recording.producers[resumed.origins[value]]) == INPUT
-    ]
+    loaded = [value for value in trained if recording.name_at(recording.producers[resumed.origins[value]]) == INPUT]
     for value in sorted(loaded, key=resumed.size_of, reverse=True)[:_WEIGHTS_TRIED]:
         if (found := _nearest_version(unbroken, histories, resumed, value)) is not None:
             return Resumption(unbroken, resumed, found[0], _before(unbroken, found[1]))
@@ -44,13 +43,10 @@ def _resumption(unbroken: Trace, resumed: Trace) -> Resumption | None:
 def _histories(trace: Trace) -> dict[int, list[int]]:
     """For each tensor that training changes in place, by its first value: the values that a forward pass then reads."""
     recording, first_backward = trace.recording, trace.first_backward or 0
+    is_used = trace.are_read_by(lambda kind: not kind.short_name.endswith("_"))
     histories: dict[int, list[int]] = {}
     for value, root in trace.weights.items():
-        if (
-            recording.producers[value] > first_backward
-            and trace.size_of(value) >= _SMALLEST_WEIGHT
-            and any(not trace.kind_at(reader).short_name.endswith("_") for reader in trace.readers_of(value))
-        ):
+        if is_used[value] and recording.producers[value] > first_backward and trace.size_of(value) >= _SMALLEST_WEIGHT:
             histories.setdefault(root, []).append(value)
     return histories
 

@@ -3,7 +3,6 @@
 import copy
 
 from samebits.analysis.trace.trace import DEAD, FEEDS_RESULTS, LIVE, Trace
-from samebits.recording.records import EXIT, WATCH
 
 _LONGEST_INITIALISER = 8  # operations
 
@@ -31,7 +30,7 @@ def liveness(trace: Trace, results: list[int]) -> bytearray:
     levels = bytearray(len(recording))
     for index in trace.leaves:
         levels[index] = DEAD if _is_unused_initialisation(trace, index) else LIVE
-    for index in recording.indices_named(EXIT, WATCH) + trace.collectives:
+    for index in (*recording.exit_arguments, *trace.watched, *trace.collectives):
         levels[index] = DEAD if _is_spare_seed(trace, index) else LIVE
     for index in results:
         levels[index] = FEEDS_RESULTS

@@ -1,7 +1,7 @@
 """One run, with what the analysis derives from it alone."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import TypeVar
 
@@ -14,7 +14,6 @@ from samebits.operators import PRODUCTS, Kind, kind_of
 from samebits.recording.dtypes import element_type
 from samebits.recording.records import (
     AFTER_THE_LIMIT,
-    EXIT,
     HANDOVER,
     LIBRARY_FOLDER,
     OUTSIDE_WRITE,
@@ -42,6 +41,12 @@ def ranges(starts: Indices, counts: Indices) -> Indices:
     """Laid end to end: starts 10, 20 and counts 2, 3 give 10, 11, 20, 21, 22."""
     places = starts_of(counts)
     return np.repeat(starts - places[:-1], counts) + np.arange(places[-1])
+
+
+def places_by_number(numbers: Indices) -> list[Indices]:
+    """Where each stands, from the smallest up: 7, 5, 7 give [1] and [0, 2]."""
+    order = np.argsort(numbers, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1) if len(order) else []
 
 
 class Trace:
@@ -175,7 +180,7 @@ class Trace:
     @cached_property
     def returned(self) -> list[int]:
         """The exits that are outputs of an exported model."""
-        return [i for i in self.exits if self.has_graphs and self.recording[i].arguments.get("how") == "run"]
+        return [i for i in self.exits if self.has_graphs and self.recording.exit_arguments[i].get("how") == "run"]
 
     def calls_like(self, index: int) -> list[int]:
         """All calls of this operator from this site."""
@@ -194,6 +199,15 @@ class Trace:
         origins, readers = self._readers
         start, end = np.searchsorted(origins, [self.origins[value], self.origins[value] + 1])
         return list(dict.fromkeys(readers[start:end].tolist()))
+
+    def are_read_by(self, is_wanted: Callable[[Kind], bool]) -> Flags:
+        """By value: whether such an operation is among `readers_of` it."""
+        recording, origins = self.recording, column(self.origins)
+        are_wanted = np.array(list(map(is_wanted, self.kinds)), bool)[recording.name_numbers]
+        reads = column(recording.read_values)[np.repeat(are_wanted, np.diff(recording.first_reads))]
+        is_read = np.zeros(len(origins), bool)
+        is_read[origins[reads[reads >= 0]]] = True
+        return is_read[origins]
 
     @cached_property
     def _readers(self) -> tuple[Indices, Indices]:
@@ -260,8 +274,8 @@ class Trace:
         handed_over = {value for index in recording.indices_named(HANDOVER) for value in recording.reads_at(index)}
         return [
             index
-            for index in recording.indices_named(EXIT)
-            if not (arguments := recording[index].arguments).get("internal")
+            for index, arguments in recording.exit_arguments.items()
+            if not arguments.get("internal")
             and (arguments.get("how") not in ("numpy", "run") or handed_over.isdisjoint(recording.reads_at(index)))
         ]
 
