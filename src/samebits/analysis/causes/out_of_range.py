@@ -6,6 +6,7 @@ from samebits.analysis.measure import State
 from samebits.numerics import CLEAR, GROSS, NOTICEABLE
 from samebits.recording.dtypes import element_type
 
+_MOSTLY_FLUSHED = 0.5  # of one side's subnormals, which the other must have as zeros
 _LEAST_SATURATION = 1e-3  # one step of an 8-bit output in a few elements stays below this
 _MANY_LOST = 0.05  # of the elements
 _LONGEST_WAY_BACK = 8  # differences
@@ -120,7 +121,7 @@ def _lost_small_values(clue: Clue) -> Diagnosis | None:
         return None
     lossy, kept = sorted(clue.sides, key=lambda side: (side not in flushing, side.summary.subnormals))
     new_zeros = lossy.summary.zeros - kept.summary.zeros
-    is_in_outputs = not lossy.summary.subnormals and 0 < kept.summary.subnormals < 2 * new_zeros
+    is_in_outputs = not lossy.summary.subnormals and 0 < _MOSTLY_FLUSHED * kept.summary.subnormals < new_zeros
     if not is_in_outputs and not (flushing == [lossy] and _reads_subnormals(kept)):
         return None
     return Diagnosis(FlushedDenormals(lossy, is_in_outputs, lossy in flushing), is_conditional=True)
