@@ -105,10 +105,10 @@ def _beside_all_matches(matching: Matching, side: MatchSide, alone: list[int]) -
     producers = column(recording.producers)
     is_compared = column(side.partners) >= 0
     is_compared[producers[column(side.links)[:-1] >= 0]] = is_compared[producers[list(in_second_matches)]] = True
-    leads, (makers, users) = bytearray(is_compared.data), side.trace.dataflow()
-    is_open = ~is_compared[makers]
-    for maker, user in zip(makers[is_open].data[::-1], users[is_open].data[::-1]):
-        leads[maker] |= leads[user]
+    leads = bytearray(is_compared.data)
+    for maker, user in side.trace.dataflow(step=-1):
+        if not leads[maker]:
+            leads[maker] = leads[user]
     return [index for index in alone if not leads[index] and not side.trace.kind_at(index).is_collective]
 
 

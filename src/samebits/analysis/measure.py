@@ -155,6 +155,16 @@ def summary(run: Trace, value: int) -> Summary:
     return fingerprint.summary_of(data, run.recording.layout_of(value), run.recording.header.private)
 
 
+def has_subnormals(run: Trace, value: int) -> bool:
+    """What `summary` says, without the 0.2 ms that it takes for a tensor that is kept whole."""
+    layout, element = run.recording.layout_of(value), run.elements[run.recording.value_layouts[value]]
+    if run.is_discrete(value) or not fingerprint.is_kept_whole(layout, run.recording.header.private):
+        return summary(run, value).subnormals > 0
+    values = abs(fingerprint.whole_values(run.recording.write_of(value).fingerprint, layout))
+    bits = values.view(f"i{values.itemsize}")  # a processor that flushes denormals also compares them as zero
+    return bool(((bits > 0) & (bits < fingerprint.magnitude_bits(element.smallest_normal, values.itemsize))).any())
+
+
 def _between_values(here: Sequence[float], there: Sequence[float]) -> Distance | None:
     if len(here) != len(there):
         return RESHAPED  # complex on one side

@@ -2,7 +2,7 @@
 
 from samebits.analysis.causes.clue import Clue, Side
 from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
-from samebits.analysis.measure import State
+from samebits.analysis.measure import State, has_subnormals
 from samebits.numerics import CLEAR, GROSS, NOTICEABLE
 from samebits.recording.dtypes import element_type
 
@@ -118,6 +118,8 @@ def _lost_small_values(clue: Clue) -> Diagnosis | None:
     flushing = [side for side in clue.sides if side.facts.get("flag.flush_denormal") == "on"]
     may_flush_alone = len(flushing) == 1 or clue.a.layout.device != clue.b.layout.device
     if clue.jump <= NOTICEABLE and (clue.inputs or not may_flush_alone):
+        return None
+    if len(flushing) != 1 and not any(has_subnormals(side.run, side.value) for side in clue.sides):
         return None
     lossy, kept = sorted(clue.sides, key=lambda side: (side not in flushing, side.summary.subnormals))
     new_zeros = lossy.summary.zeros - kept.summary.zeros

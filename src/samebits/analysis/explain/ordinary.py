@@ -94,7 +94,7 @@ class Batches:
         is_special = is_special[a.recording.name_numbers][a.recording.producers]
         values = np.flatnonzero(is_of_partners)
         is_equal = column(a.hashes)[values] == column(b.hashes)[twins[values]]
-        is_real = _are_real(a, values) & _are_real(b, twins[values])
+        is_real = a.are_real[values] & b.are_real[twins[values]]
         # By link. The extra place is for the link -1.
         self._is_equal, self._differs = np.zeros((2, matching.link_count + 1), bool)
         self._is_equal[values] = is_equal & (~is_special[values] | (a.sizes_of(values) == 1))  # a result has a shape
@@ -198,11 +198,6 @@ class Batches:
             pair = values[read].item(), others[read].item()
             links[read] = -1 if pair in matching.operands else matching.common_link(*pair)
         return links
-
-
-def _are_real(trace: Trace, values: Indices) -> Flags:
-    is_real = np.array([element.unit > 0 for element in trace.elements], bool)
-    return is_real[column(trace.recording.value_layouts)[values]]
 
 
 def _fingerprints(trace: Trace, values: Indices, indices: Indices, calls: list[Operation]) -> list[bytes]:

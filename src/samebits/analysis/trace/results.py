@@ -34,8 +34,7 @@ def liveness(trace: Trace, results: list[int]) -> bytearray:
         levels[index] = DEAD if _is_spare_seed(trace, index) else LIVE
     for index in results:
         levels[index] = FEEDS_RESULTS
-    makers, users = trace.dataflow()
-    for maker, user in zip(makers.data[::-1], users.data[::-1]):
+    for maker, user in trace.dataflow(step=-1):
         if levels[maker] < levels[user]:
             levels[maker] = levels[user]
     return levels

@@ -1,9 +1,10 @@
 """One run, with what the analysis derives from it alone."""
 
+import itertools
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +24,7 @@ from samebits.recording.records import (
 )
 
 DEAD, LIVE, FEEDS_RESULTS = range(3)
+_OPERATIONS_AT_ONCE = 1 << 16  # where whole columns of a long run would take too much memory
 Name = TypeVar("Name")
 Indices = NDArray[np.int64]
 Flags = NDArray[np.bool_]
@@ -113,6 +115,11 @@ class Trace:
     def is_discrete(self, value: int) -> bool:
         return not self.unit_of(value)
 
+    @cached_property
+    def are_real(self) -> Flags:
+        """By value: whether it is not discrete."""
+        return np.array([element.unit > 0 for element in self.elements], bool)[self.recording.value_layouts]
+
     def is_live(self, value: int) -> bool:
         return bool(self.levels[self.recording.producers[value]])
 
@@ -147,15 +154,24 @@ class Trace:
         shapes = ((read.value, self.recording.layouts[read.layout].shape) for read in reads)
         return [value for value, shape in shapes if sum(n > 1 for n in shape) > 1 and not self.is_discrete(value)]
 
-    def dataflow(self) -> tuple[Indices, Indices]:
-        """For each use of a value, in order: the operation that made it, and the one that reads or writes into it."""
-        recording = self.recording
-        producers, rests = column(recording.producers), column(recording.value_rests)
-        readers = np.repeat(np.arange(len(recording)), np.diff(recording.first_reads))
-        places = column(recording.first_reads)[producers[rests >= 0]]
-        values = np.insert(column(recording.read_values), places, rests[rests >= 0])
-        users = np.insert(readers, places, producers[rests >= 0])
-        return producers[values[values >= 0]], users[values >= 0]
+    def dataflow(self, step: Literal[1, -1] = 1) -> Iterator[tuple[int, int]]:
+        """For each use of a value, in order or in reverse: the operation that made it, and the one that uses it."""
+        pieces = map(self._uses_from, range(0, len(self.recording), _OPERATIONS_AT_ONCE)[::step])
+        return itertools.chain.from_iterable(zip(makers.data[::step], users.data[::step]) for makers, users in pieces)
+
+    def _uses_from(self, start: int) -> tuple[Indices, Indices]:
+        """An operation uses what it reads, and what it writes into."""
+        recording, piece = self.recording, slice(start, start + _OPERATIONS_AT_ONCE + 1)
+        values, users = [], []
+        for used, firsts in (
+            (recording.read_values, recording.first_reads[piece]),
+            (recording.value_rests, recording.first_values[piece]),
+        ):
+            own = column(used[firsts[0] : firsts[-1]])
+            values.append(own[own >= 0])
+            users.append(np.repeat(start + np.arange(len(firsts) - 1), np.diff(firsts))[own >= 0])
+        order = np.argsort(np.concatenate(users), kind="stable")
+        return column(recording.producers)[np.concatenate(values)[order]], np.concatenate(users)[order]
 
     def is_activation(self, value: int) -> bool:
         """Computed by a layer, or from a layer's output. Positions, masks and rearranged weights are not."""
@@ -163,12 +179,12 @@ class Trace:
 
     @cached_property
     def _after_a_layer(self) -> bytearray:
-        recording = self.recording
-        flags, producers, rests = bytearray(len(recording)), recording.producers, recording.value_rests
-        for index in range(len(recording)):
-            operands = (*recording.reads_at(index), *(rests[value] for value in recording.values_at(index)))
-            is_layer = self.kind_at(index).is_weighted and not self._gives_only_indices(index)
-            flags[index] = is_layer or any(flags[producers[v]] for v in operands if v >= 0)
+        recording, flags = self.recording, bytearray(len(self.recording))
+        for index in recording.indices_named(*(name for name in recording.names if kind_of(name).is_weighted)):
+            flags[index] = not self._gives_only_indices(index)
+        for maker, user in self.dataflow():
+            if flags[maker]:
+                flags[user] = True
         return flags
 
     def _gives_only_indices(self, index: int) -> bool:
