@@ -71,7 +71,7 @@ PAIRS = {
     "training": ("training", "training", 1),
     "two-implementations": ("loop", "port", 0.1),
 }
-RECORDINGS, OPERATIONS_OF_EACH = (8, 80), 2000
+RECORDINGS, OPERATIONS_OF_EACH = (40, 400), 2000
 
 
 def measured(*words, environment=None):

@@ -48,6 +48,8 @@ def compare_many(traces: list[Trace], compare: Callable[[Trace, Trace], Report])
 
 def _separating(groups: list[list[Facts]]) -> list[MachineDifference]:
     """Facts that differ between all members of the two groups. One that also varies within a group comes last."""
+    # Each pair of machines is compared, and many runs come from few.
+    groups = [list({frozenset(facts.items()): facts for facts in group}.values()) for group in groups]
     across = [differences(*pair) for pair in itertools.product(*groups)]
     within = {each.what for group in groups for pair in itertools.combinations(group, 2) for each in differences(*pair)}
     everywhere = [each for each in across[0] if all(each.what in {other.what for other in found} for found in across)]

@@ -34,6 +34,32 @@ def test_nearest_pairs_finds_the_noisy_copies_and_leaves_strangers(count):
     assert sorted(nearest_pairs(here, there, 0.2)) == [(n, n) for n in range(count) if n % 3]
 
 
+@pytest.mark.parametrize("at_once", [1, 3, 100])
+def test_the_dataflow_is_the_same_in_pieces_of_any_length(tmp_path, monkeypatch, at_once):
+    def program(b):
+        x, buffer = data(8, 4), torch.zeros(2, 8, 4)
+        buffer[0], buffer[1] = x.exp(), x.sin() * x
+        return buffer.sum()
+
+    monkeypatch.setattr("samebits.analysis.trace.trace._OPERATIONS_AT_ONCE", at_once)
+    trace = traces(tmp_path, program)[0]
+    uses = [
+        (trace.recording.producers[value], index)
+        for index, operation in enumerate(trace.recording)
+        for value in [*(read.value for read in operation.reads), *(write.rest for write in operation.writes)]
+        if value >= 0
+    ]
+    assert max(trace.recording.value_rests) >= 0
+    assert list(trace.dataflow()) == uses == list(trace.dataflow(step=-1))[::-1]
+
+
+@pytest.mark.parametrize("size", [8, 500])
+@pytest.mark.parametrize(("dtype", "tiny"), [(torch.float16, 1e-6), (torch.float32, 1e-40), (torch.float64, 1e-310)])
+def test_subnormals_are_seen_in_small_and_large_tensors(tmp_path, size, dtype, tiny):
+    runs = traces(tmp_path, lambda b: torch.tensor([0.0] * size + [tiny if b else 1.0], dtype=dtype).neg())
+    assert [measure.has_subnormals(run, output_of(run, "neg")) for run in runs] == [False, True]
+
+
 def test_equal_vectors_are_paired_in_order():
     assert sorted(nearest_pairs(np.ones((3, 4)), np.ones((3, 4)), 0.2)) == [(0, 0), (1, 1), (2, 2)]
 
