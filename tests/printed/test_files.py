@@ -19,6 +19,7 @@ import samebits
 from samebits.analysis.inspection import inspect
 from samebits.capture import written
 from samebits.recording.reader import read_recording
+from samebits.reports.show import inspection_document
 
 
 @pytest.fixture
@@ -147,7 +148,8 @@ def test_a_private_recording_keeps_no_file_and_its_headline_says_so(tmp_path):
     for private in (False, True):
         a, b = record_sides(tmp_path, program, private=private)
         assert bool(read_recording(a).written) != private
-        assert ("what the program wrote to out.json" in inspect(read_recording(a)).private_data) != private
+        held = inspection_document(inspect(read_recording(a)))["private_data"]
+        assert ("what the program wrote to out.json" in held) != private
         assert ("Not compared: printed output" in samebits.diff(a, b).summary) == private
 
 

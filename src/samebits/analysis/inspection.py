@@ -13,7 +13,6 @@ from samebits.recording import fingerprint
 from samebits.recording.dtypes import element_bytes, element_type
 from samebits.recording.reader import Recording
 from samebits.recording.records import OUTSIDE_WRITE, UNINITIALISED, WATCH, Grade, Layout, Site
-from samebits.reports.wording import listed, place
 
 _MOST_RESULTS = 20
 _BFLOAT16_OVER_TF32 = 8  # in the size of their errors
@@ -40,11 +39,21 @@ class MemoryEvent:
 
 @dataclass
 class InspectedResult:
-    name: str
+    name: str  # as it is watched, or how it left PyTorch
+    site: Site | None  # None if it is watched
     layout: Layout
     value: float | None  # if it is one number, and the recording is not private
     nans: int
     infinities: int
+
+
+@dataclass
+class Held:
+    """What its owner may not want to share."""
+
+    whole_tensors: int
+    source_lines: int
+    written_files: list[str]
 
 
 @dataclass
@@ -58,7 +67,7 @@ class Inspection:
     uninitialised: list[MemoryEvent]
     outside_writes: list[MemoryEvent]
     extension_problems: list[str]
-    private_data: list[str]
+    held: Held
     full_bytes: int
 
     @property
@@ -88,7 +97,7 @@ def inspect(recording: Recording) -> Inspection:
         _memory_events(recording, _uninitialised_reads(run)),
         _memory_events(recording, recording.indices_named(OUTSIDE_WRITE)),
         extension_problems(recording.facts),
-        _private_data(job),
+        _held(job),
         _full_bytes(run),
     )
 
@@ -100,7 +109,7 @@ def _results(run: Trace) -> list[InspectedResult]:
     for index in [index for index in indices if recording.values_at(index)][-_MOST_RESULTS:]:
         write = recording[index].writes[0]
         layout = recording.layouts[write.layout]
-        result = InspectedResult(_result_name(run, index), layout, None, 0, 0)
+        result = InspectedResult(*_name_and_site(run, index), layout, None, 0, 0)
         if write.fingerprint:
             summary = fingerprint.summary_of(write.fingerprint, layout, is_private)
             result.nans, result.infinities = summary.nans, summary.infinities
@@ -110,12 +119,11 @@ def _results(run: Trace) -> list[InspectedResult]:
     return results
 
 
-def _result_name(run: Trace, index: int) -> str:
+def _name_and_site(run: Trace, index: int) -> tuple[str, Site | None]:
     operation, kind = run.recording[index], run.kind_at(index)
     if operation.name == WATCH:
-        return str(operation.arguments.get("name"))
-    how = operation.arguments.get("how") if kind.is_result else kind.short_name
-    return f"{how} at {place(run.recording.site_at(index))}"
+        return str(operation.arguments.get("name")), None
+    return str(operation.arguments.get("how") if kind.is_result else kind.short_name), run.recording.site_at(index)
 
 
 def _own_errors(run: Trace) -> tuple[int, list[OwnError]]:
@@ -175,25 +183,14 @@ def _memory_events(recording: Recording, indices: list[int]) -> list[MemoryEvent
     return list(events.values())
 
 
-def _private_data(recording: Recording) -> list[str]:
-    names = "shapes, hashes, error figures, and the names of files, functions, modules, parameters and watched values"
-    if recording.header.private:
-        return [names]
-    held = ["the data of every tensor, weights and inputs included"] if recording.header.full else []
-    small = sum(0 < recording.layouts[layout].size <= fingerprint.MOST_KEPT_WHOLE for layout in recording.value_layouts)
+def _held(recording: Recording) -> Held:
+    sizes = (recording.layouts[layout].size for layout in recording.value_layouts)
     frames = {frame for site in recording.sites for frame in site.frames}
-    held += [
-        f"the values of tensors of up to {fingerprint.MOST_KEPT_WHOLE} elements ({small:,}), and sums over larger ones",
-        f"lines of source ({sum(bool(frame.source) for frame in frames):,}) with their files' full paths",
-        "the command line, the working folder, the time, seeds and operations' arguments",
-    ]
-    held += [
-        "each step's loss and hyperparameters, and sums over its data, gradients and weights"
-    ] * recording.header.light
-    held += [f"the lines that the program printed ({len(recording.lines):,})"] * bool(recording.lines)
-    texts = [file.name for process in (recording, *recording.children) for file in process.written if file.lines]
-    held += [f"what the program wrote to {listed(texts)}"] * bool(texts)
-    return held + [f"printed numbers with their names ({len(recording.printed):,})"] * bool(recording.printed) + [names]
+    return Held(
+        sum(0 < size <= fingerprint.MOST_KEPT_WHOLE for size in sizes),
+        sum(bool(frame.source) for frame in frames),
+        [file.name for process in (recording, *recording.children) for file in process.written if file.lines],
+    )
 
 
 def _full_bytes(run: Trace) -> int:

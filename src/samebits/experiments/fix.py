@@ -8,6 +8,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from samebits.analysis.report import Finding
 from samebits.arithmetic.names import PRECISIONS
 from samebits.arithmetic.pin_file import Pin
 from samebits.errors import SamebitsError, say
@@ -57,7 +58,7 @@ class Fix:
     runs: int = 0
     resumed_runs: int = 0
     everything_pinned: dict[str, float | None] = field(default_factory=dict)  # by precision; None if it failed
-    leads: list[str] = field(default_factory=list)  # what the diagnosis found that no pin can change
+    leads: list[Finding] = field(default_factory=list)  # what the diagnosis found that no pin can change
     unseen: list[str] = field(default_factory=list)
 
     @property

@@ -5,12 +5,12 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from samebits.analysis.diff import diff
+from samebits.analysis.report import Finding
 from samebits.arithmetic.names import narrows
 from samebits.experiments.candidates import Usage, forward_site
 from samebits.machine.precision import cpu_narrowing
 from samebits.recording.reader import Recording
 from samebits.recording.records import Facts, Site
-from samebits.reports.wording import place
 
 _MOST_LEADS = 3
 _CAUSES_OF_PRECISION = frozenset({"rounding", "tf32", "low-precision", "range", "unstable", "decision", "unknown"})
@@ -20,7 +20,7 @@ _CAUSES_OF_PRECISION = frozenset({"rounding", "tf32", "low-precision", "range", 
 class PinSuspects:
     ranked: list[Site]  # every site that a pin can name, most suspect first
     shares: dict[Site, float]
-    leads: list[str]  # findings that no pin can change
+    leads: list[Finding]  # findings that no pin can change
 
 
 def suspects_in(reference: Recording, suspect: Recording, usages: dict[Site, Usage], metric: str) -> PinSuspects:
@@ -30,11 +30,7 @@ def suspects_in(reference: Recording, suspect: Recording, usages: dict[Site, Usa
         shares[forward_site(site)] += share
     # Among sites that blame cannot tell apart, the cheapest to pin goes first.
     ranked = sorted((site for site in usages if site.frames), key=lambda site: (-shares[site], usages[site].work))
-    leads = [
-        f"Look at {place(finding.site)}, where the cause is `{finding.cause}`: {finding.title}. {finding.advice}"
-        for finding in report.findings
-        if finding.reaches_results and finding.cause not in _CAUSES_OF_PRECISION
-    ]
+    leads = [each for each in report.findings if each.reaches_results and each.cause not in _CAUSES_OF_PRECISION]
     return PinSuspects(ranked, dict(shares), leads[:_MOST_LEADS])
 
 

@@ -9,7 +9,7 @@ from samebits.experiments.fix import Fix, FoundPin
 from samebits.quoting import command_line
 from samebits.reports.document import Document
 from samebits.reports.text import Page
-from samebits.reports.wording import counted
+from samebits.reports.wording import counted, place
 
 
 def fix_document(fix: Fix, output: str | None) -> Document:
@@ -118,7 +118,10 @@ def _advice(fix: Fix) -> list[str]:
             "Record the program twice and run `samebits diff` on the two files, to find the source of the noise.",
             f"Or give a tolerance of at least {3 * fix.noise:.2g}.",
         ]
-    advice = list(fix.leads)
+    advice = [
+        f"Look at {place(each.site)}, where the cause is `{each.cause}`: {each.title}. {each.advice}"
+        for each in fix.leads
+    ]
     if against := fix.question.against:
         advice.append(
             "Precision may not be the cause: record the program here, then run "

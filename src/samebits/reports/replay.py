@@ -8,6 +8,7 @@ from samebits.experiments.replay.outcome import HERE, RECORDED, Measurement, Rep
 from samebits.quoting import command_line
 from samebits.reports import sentences
 from samebits.reports.document import Document, finding_document
+from samebits.reports.replay_findings import finding_of
 from samebits.reports.terminal import VERDICT_STYLES, add_finding
 from samebits.reports.text import Page
 from samebits.reports.wording import counted, figure, listed
@@ -20,7 +21,7 @@ def replay_document(replay: Replay) -> Document:
     return {
         "verdict": replay.verdict,
         "summary": _summary(replay),
-        "findings": [finding_document(finding) | _figures(worst) for finding, worst in replay.findings],
+        "findings": [finding_document(finding_of(line)) | _figures(line.worst) for line in replay.lines],
         "unseen": _unseen(replay),
         "operations": {"replayed": replay.replayed, "differing": replay.differing, "not_replayed": _skipped(replay)},
         "operators": [dataclasses.asdict(row) for row in replay.operators],
@@ -52,7 +53,8 @@ def _skipped(replay: Replay) -> int:
 def _summary(replay: Replay) -> str:
     if not replay.replayed:
         return "no operation could be replayed"
-    replayed = f"{counted(replay.replayed, 'operation')} replayed on {replay.where}"
+    where = f"{replay.device} under emulated {replay.profile}" if replay.profile else replay.device
+    replayed = f"{counted(replay.replayed, 'operation')} replayed on {where}"
     bits = f"{replay.differing:,} with other bits" if replay.differing else "all with the recorded bits"
     ending = {"diverged": ", and rounding does not explain every error", "rounding": ", by rounding only"}
     skipped = f"; {_skipped(replay):,} not replayed" if replay.not_replayed else ""
@@ -60,17 +62,21 @@ def _summary(replay: Replay) -> str:
 
 
 def _unseen(replay: Replay) -> list[str]:
-    skipped = [
+    notes = [
         f"{listed(f'{name} ({count:,})' for name, count in counts.items())}: {'each ' * (len(counts) > 1)}{reason}"
         for reason, counts in replay.not_replayed.items()
     ]
-    return skipped + replay.unseen
+    notes += [f"the recording is cut short: {replay.cut_short}"] if replay.cut_short else []
+    notes += [f"{what} ({count:,})" for what, count in replay.unseen.items()]
+    if replay.outside_writes:
+        notes.append(f"{counted(replay.outside_writes, 'write')} by native code or NumPy, which replay takes as given")
+    return notes
 
 
 def replay_text(replay: Replay, everything: bool = False) -> Text:
     page = Page()
     page.line((replay.verdict.upper(), VERDICT_STYLES[replay.verdict]), "  ", _summary(replay))
-    findings = [finding for finding, _ in replay.findings]
+    findings = list(map(finding_of, replay.lines))
     faults = [finding for finding in findings if finding.cause != "rounding"]
     shown = findings if everything else faults[:_MOST_FINDINGS] or findings[:1]
     for number, finding in enumerate(shown, 1):

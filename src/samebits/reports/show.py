@@ -5,11 +5,12 @@ from rich.text import Text
 from samebits.analysis.inspection import InspectedResult, Inspection, MemoryEvent, OwnError
 from samebits.printed.metrics import last_numbers
 from samebits.quoting import command_line
+from samebits.recording.fingerprint import MOST_KEPT_WHOLE
 from samebits.recording.records import ARITHMETIC, Site
 from samebits.reports.doctor import summary
 from samebits.reports.document import Document, site_document
 from samebits.reports.text import Page, site_place
-from samebits.reports.wording import counted, figure, tensor
+from samebits.reports.wording import counted, figure, listed, place, tensor
 
 _MOST_LISTED = 5
 _FLAGS = {
@@ -54,7 +55,7 @@ def inspection_text(found: Inspection, everything: bool = False) -> Text:
         "Uninitialised memory that was read": [*map(_event_line, found.uninitialised)],
         "Memory written outside PyTorch's operations": [*map(_event_line, found.outside_writes)],
         "Not seen": [f"{what} ({count:,})" for what, count in recording.unseen.items()],
-        "This private recording holds only" if header.private else "Private data in this file": found.private_data,
+        "This private recording holds only" if header.private else "Private data in this file": _private_data(found),
     }
     for title, lines in sections.items():
         if lines:
@@ -94,11 +95,35 @@ def _place(site: Site) -> str:
     return site_place(site) + (f", {site.module}" if site.module else "")
 
 
+def _private_data(found: Inspection) -> list[str]:
+    recording, held = found.recording, found.held
+    header = recording.header
+    names = "shapes, hashes, error figures, and the names of files, functions, modules, parameters and watched values"
+    if header.private:
+        return [names]
+    is_held = {
+        "the data of every tensor, weights and inputs included": header.full,
+        f"the values of tensors of up to {MOST_KEPT_WHOLE} elements ({held.whole_tensors:,}), "
+        "and sums over larger ones": True,
+        f"lines of source ({held.source_lines:,}) with their files' full paths": True,
+        "the command line, the working folder, the time, seeds and operations' arguments": True,
+        "each step's loss and hyperparameters, and sums over its data, gradients and weights": header.light,
+        f"the lines that the program printed ({len(recording.lines):,})": recording.lines,
+        f"what the program wrote to {listed(held.written_files)}": held.written_files,
+        f"printed numbers with their names ({len(recording.printed):,})": recording.printed,
+    }
+    return [*filter(is_held.get, is_held), names]
+
+
+def _name(result: InspectedResult) -> str:
+    return result.name if result.site is None else f"{result.name} at {place(result.site)}"
+
+
 def _result_line(result: InspectedResult) -> str:
     text = tensor(result.layout) if result.value is None else f"{result.value:.9g}"
     if result.value is None and (result.nans or result.infinities):
         text += f", with {result.nans:,} NaN and {result.infinities:,} infinite values"
-    return f"{result.name}: {text}"
+    return f"{_name(result)}: {text}"
 
 
 def _error_line(found: OwnError) -> str:
@@ -117,8 +142,8 @@ def inspection_document(found: Inspection) -> Document:
     recording = found.recording
     header = recording.header
 
-    def events(listed: list[MemoryEvent]) -> list[Document]:
-        return [{"tensor": tensor(each.layout), "count": each.count, **site_document(each.site)} for each in listed]
+    def events(found: list[MemoryEvent]) -> list[Document]:
+        return [{"tensor": tensor(each.layout), "count": each.count, **site_document(each.site)} for each in found]
 
     return {
         "file": recording.path,
@@ -129,7 +154,7 @@ def inspection_document(found: Inspection) -> Document:
         "operations": found.operations,
         "steps": found.steps if header.light else None,
         "results": [
-            {"name": r.name, "tensor": tensor(r.layout), "value": r.value, "nans": r.nans, "infinities": r.infinities}
+            {"name": _name(r), "tensor": tensor(r.layout), "value": r.value, "nans": r.nans, "infinities": r.infinities}
             for r in found.results
         ],
         "printed": last_numbers(recording),
@@ -143,6 +168,6 @@ def inspection_document(found: Inspection) -> Document:
         "outside_writes": events(found.outside_writes),
         "extension_problems": found.extension_problems,
         "unseen": [f"{what} ({count:,})" for what, count in recording.unseen.items()],
-        "private_data": found.private_data,
+        "private_data": _private_data(found),
         "full_bytes": found.full_bytes,
     }

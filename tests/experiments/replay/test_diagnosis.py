@@ -7,8 +7,10 @@ from torch import nn
 from torch.nn import functional
 
 import samebits
+from samebits.experiments.replay.outcome import Proof
 from samebits.experiments.replay.ulps import count_differing, errors
 from samebits.recording.reader import read_recording
+from samebits.reports.replay_findings import PROOFS, finding_of
 
 
 def normal(*shape, seed=0):
@@ -16,7 +18,7 @@ def normal(*shape, seed=0):
 
 
 def faults(replay):
-    return [(finding.cause, worst.guilty) for finding, worst in replay.findings if finding.cause != "rounding"]
+    return [(line.worst.cause, line.worst.guilty) for line in replay.lines if line.worst.cause != "rounding"]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -162,9 +164,14 @@ CASES = {
 @pytest.mark.parametrize(("name", "outputs", "arguments", "cause"), CASES.values(), ids=CASES)
 def test_what_another_machine_gave_is_explained(craft, replayed, name, outputs, arguments, cause):
     replay = replayed(craft().add(f"aten.{name}", outputs, arguments).finished())
-    ((finding, worst),) = replay.findings
+    (line,) = replay.lines
+    finding, worst = finding_of(line), line.worst
     assert (finding.cause, replay.verdict) == (cause, "rounding" if cause == "rounding" else "diverged")
     assert worst.guilty == (("recorded",) if cause in ("wrong-kernel", "low-precision", "unstable", "range") else ())
+
+
+def test_every_proof_has_words():
+    assert PROOFS.keys() == set(Proof)
 
 
 def test_a_formula_that_loses_digits_on_both_sides_is_unstable(craft, replayed):
@@ -203,5 +210,5 @@ def test_no_operator_is_accused_of_what_an_older_cpu_does(tmp_path, replayed, dt
     assert program.returncode == 0, program.stderr
     replay = replayed(read_recording(tmp_path / "a.bits"))
     assert replay.replayed > 4000
-    assert [finding.evidence for finding, _ in replay.findings if finding.cause != "rounding"] == []
+    assert [finding_of(line).evidence for line in replay.lines if line.worst.cause != "rounding"] == []
     assert [reason for reason in replay.not_replayed if "fails" in reason] == []

@@ -7,12 +7,11 @@ import torch
 
 from samebits.capture.duplicates import count_duplicates, places_for
 from samebits.capture.grading.decompositions import EQUATIONS
-from samebits.experiments.replay.outcome import HERE, RECORDED, Measurement
+from samebits.experiments.replay.outcome import HERE, RECORDED, Measurement, Proof
 from samebits.experiments.replay.rerun import Rerun, is_real_or_complex
 from samebits.experiments.replay.stored import widened
 from samebits.experiments.replay.ulps import count_differing, errors
 from samebits.operators import DECOMPOSITIONS, SELECTORS, SIZED_BY_DATA, family_of
-from samebits.reports.wording import figure
 
 _PICKERS = SELECTORS - SIZED_BY_DATA
 _FREE_DECOMPOSITIONS = frozenset(name for name in EQUATIONS if family_of(name) in DECOMPOSITIONS)
@@ -32,14 +31,14 @@ def explained(rerun: Rerun, outputs: list[Measurement]) -> Measurement | None:
     places = places_for(rerun.call.operator)
     count = places and count_duplicates(places, rerun.call.operator.defaults | rerun.arguments())
     if count is not None and count:
-        proof = f"{int(count):,} of its indices repeat an earlier one, and PyTorch does not say which write wins."
+        proof = Proof.REPEATED_INDICES.of(int(count))
         return replace(worst, cause="tie", proof=proof, recorded=None, here=None)
     discrete = [each for each in outputs if each.differing and not is_real_or_complex(rerun.recorded[each.output])]
     if not discrete:
         return None
     if _pick_equal_values(rerun, outputs):
-        return replace(discrete[-1], cause="tie", proof="The positions differ, and the values at them are equal.")
-    return replace(discrete[-1], proof="These values are whole numbers, so no wider result shows which side is right.")
+        return replace(discrete[-1], cause="tie", proof=Proof.EQUAL_VALUES.of())
+    return replace(discrete[-1], proof=Proof.WHOLE_NUMBERS.of())
 
 
 def _pick_equal_values(rerun: Rerun, outputs: list[Measurement]) -> bool:
@@ -76,8 +75,7 @@ def _decomposition(rerun: Rerun, worst: Measurement) -> Measurement | None:
     residuals = {side: _residual(rerun, named, matrices, outputs) for side, outputs in sides.items()}
     limit = _RESIDUAL_ROUNDINGS * torch.finfo(matrices.dtype).eps
     guilty = tuple(side for side, residual in residuals.items() if not residual <= limit)
-    first, second = map(figure, residuals.values())
-    proof = f"The answers give the input back to within {first} as recorded and {second} here."
+    proof = Proof.RESIDUALS.of(*residuals.values())
     is_another = worst.gap is not None and worst.gap.relative > _ANOTHER_ANSWER
     cause = "wrong-kernel" if guilty else "non-unique" if is_another else "rounding"
     return replace(worst, cause=cause, guilty=guilty, proof=proof, recorded=None, here=None)

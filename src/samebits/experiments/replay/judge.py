@@ -9,11 +9,10 @@ import torch
 from samebits import operators
 from samebits.experiments.replay import choices, known
 from samebits.experiments.replay.calls import NO_OUTPUT
-from samebits.experiments.replay.outcome import HERE, RECORDED, Error, Measurement, NotReplayed
+from samebits.experiments.replay.outcome import HERE, RECORDED, Error, Measurement, NotReplayed, Proof
 from samebits.experiments.replay.rerun import Outputs, Rerun, is_real_or_complex
 from samebits.experiments.replay.ulps import count_differing, errors
 from samebits.numerics.own_errors import allowed_roundings, has_size_of_narrow_sums, has_size_of_tf32
-from samebits.reports.wording import figure, tensor
 
 _ASSUMED_NOISE = 16.0  # ulps, where there is no float64 kernel to measure it with
 _CLEARLY = 8  # times
@@ -50,13 +49,13 @@ def _is_comparable(rerun: Rerun, position: int) -> bool:
 
 def _measured(rerun: Rerun, position: int) -> Measurement:
     recorded, here = rerun.recorded[position], rerun.here[position]
-    found = Measurement(rerun.index, position, tensor(rerun.call.outputs[position].layout), has_same_bits=False)
+    found = Measurement(rerun.index, position, rerun.call.outputs[position].layout, has_same_bits=False)
     if (
         recorded.shape != here.shape
         or is_real_or_complex(recorded) != is_real_or_complex(here)
         or recorded.is_complex() != here.is_complex()
     ):
-        proof = f"Here the output is {_type_name(here)}{list(here.shape)}."
+        proof = Proof.OTHER_OUTPUT.of(f"{_type_name(here)}{list(here.shape)}")
         return replace(found, differing=max(recorded.numel(), here.numel()), cause="unknown", proof=proof)
     differing = count_differing(recorded, here)
     found = replace(found, has_same_bits=not differing, differing=differing)
@@ -91,7 +90,7 @@ def _judged(rerun: Rerun, found: Measurement) -> Measurement:
         return found
     if found.differing and recorded.dtype != here.dtype:
         guilty = HERE if torch.finfo(here.dtype).eps > torch.finfo(recorded.dtype).eps else RECORDED
-        proof = f"Here it is computed in {_type_name(here)}."
+        proof = Proof.OTHER_TYPE.of(_type_name(here))
         return replace(found, cause="low-precision", guilty=(guilty,), proof=proof)
     own = {side: error for side, error in ((RECORDED, found.recorded), (HERE, found.here)) if error is not None}
     largest = max((error.ulps for error in own.values()), default=found.gap.ulps if found.gap else 0)
@@ -113,10 +112,10 @@ def _judged(rerun: Rerun, found: Measurement) -> Measurement:
     if guilty_sides:
         return replace(found, guilty=guilty_sides, **_fault(rerun, found, own, guilty_sides, allowed))
     if is_apart and own and min(error.ulps for error in own.values()) > allowed:
-        proof = "Both sides are about as far from float64, so its formula is the likely cause, and not one kernel."
+        proof = Proof.BOTH_FAR.of()
         return replace(found, cause="unstable", proof=proof)
     if is_apart and not own:
-        proof = f"Rounding explains up to {figure(allowed)} ulps, and no wider result shows which side is wrong."
+        proof = Proof.APART.of(float(allowed))
         return replace(found, cause="unknown", proof=proof)
     return found
 
@@ -156,8 +155,8 @@ def _narrower_operands(rerun: Rerun, found: Measurement, own: dict[str, Error], 
         left = {side: errors(outputs[side], narrow, torch.float32)[2] for side in suspects}
         if guilty := tuple(side for side in suspects if left[side] < own[side].relative / 3):
             spelt = "TF32" if format_name == "tf32" else format_name
-            within = figure(max(left[side] for side in guilty))
-            proof = f"Rounding the operands to {spelt} reproduces that, to within {within}."
+            within = max(left[side] for side in guilty)
+            proof = Proof.REPRODUCED.of(spelt, within)
             return {"cause": "tf32" if format_name == "tf32" else "low-precision", "guilty": guilty, "proof": proof}
     return None
 
@@ -169,19 +168,19 @@ def _fault(
     error, dtype = own[side], rerun.recorded[found.output].dtype
     output = (rerun.recorded if side == RECORDED else rerun.here)[found.output]
     if math.isinf(error.ulps):
-        return {"cause": "range", "proof": "It has NaN or infinite values in other places than float64 has."}
+        return {"cause": "range", "proof": Proof.NOT_FINITE.of()}
     assert rerun.true is not None
     if not output.any() and rerun.true[found.output].abs().max() < torch.finfo(dtype).tiny:
-        return {"cause": "range", "proof": "The true values are subnormal, and it gives zeros."}
+        return {"cause": "range", "proof": Proof.FLUSHED.of()}
     device = rerun.call.outputs[found.output].layout.device if side == RECORDED else rerun.device.type
     facts = rerun.recording.facts_at(rerun.index) if side == RECORDED else {}
     name, family = rerun.operation.name, _family(rerun)
     if device != "cpu" and dtype == torch.float32 and has_size_of_tf32(name, family, device, facts, error.relative, 1):
-        return {"cause": "tf32", "proof": "That is the size of TF32's error, and far above float32's."}
+        return {"cause": "tf32", "proof": Proof.SIZE_OF_TF32.of()}
     if device != "cpu" and has_size_of_narrow_sums(family, torch.finfo(dtype).eps / 2, error.relative):
-        return {"cause": "low-precision", "proof": "That is the size of the error when partial sums are 16-bit."}
+        return {"cause": "low-precision", "proof": Proof.SIZE_OF_NARROW_SUMS.of()}
     longest = max((stored.layout.size for stored in rerun.call.inputs), default=1)
     terms = longest if rerun.call.name.startswith("cum") else longest // max(1, output.numel())
     if rerun.call.name in known.ACCUMULATIONS and error.ulps <= terms:
-        return {"cause": "unstable", "proof": f"Adding {terms:,} terms one after another can lose that much."}
-    return {"cause": "wrong-kernel", "proof": f"Rounding explains up to {figure(allowed)} ulps on these inputs."}
+        return {"cause": "unstable", "proof": Proof.LONG_SUM.of(terms)}
+    return {"cause": "wrong-kernel", "proof": Proof.BEYOND_ROUNDING.of(float(allowed))}

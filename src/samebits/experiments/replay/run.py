@@ -8,8 +8,6 @@ from samebits.experiments.replay.outcome import Replay
 from samebits.experiments.replay.supervisor import Supervisor
 from samebits.experiments.replay.tally import Tally
 from samebits.recording.reader import Recording
-from samebits.recording.records import OUTSIDE_WRITE
-from samebits.reports.wording import counted
 
 _SECONDS_BETWEEN_NOTES = 15
 
@@ -20,7 +18,7 @@ def run_replay(recording: Recording, device: str, profile: str | None, seconds: 
             f"{recording.path} holds no tensors, so it cannot be replayed. Record it with `samebits record --full`, "
             "or compare it with another recording using `samebits diff`."
         )
-    tally = Tally(recording, Replay(recording.path, f"{device} under emulated {profile}" if profile else device))
+    tally = Tally(recording, Replay(recording.path, device, profile))
     indices = [index for index in range(len(recording)) if not recording.name_at(index).startswith("samebits.")]
     noted_at = time.monotonic()
     with contextlib.closing(Supervisor(recording, device, profile, seconds)) as supervisor:
@@ -29,7 +27,4 @@ def run_replay(recording: Recording, device: str, profile: str | None, seconds: 
             if time.monotonic() - noted_at > _SECONDS_BETWEEN_NOTES:
                 say(f"replayed {done + 1:,} of {len(indices):,} operations")
                 noted_at = time.monotonic()
-    replay = tally.finish(supervisor.facts)
-    if writes := len(recording.indices_named(OUTSIDE_WRITE)):
-        replay.unseen.append(f"{counted(writes, 'write')} by native code or NumPy, which replay takes as given")
-    return replay
+    return tally.finish(supervisor.facts)
