@@ -3,12 +3,12 @@
 import ast
 import functools
 import graphlib
+import re
 
 import pytest
 from support import ROOT
 
 SOURCE = ROOT / "src" / "samebits"
-PACKAGES = sorted(path.parent.name for path in SOURCE.glob("*/__init__.py"))
 
 
 @functools.cache
@@ -28,9 +28,8 @@ def imported(tree, modules):
             yield from (member if member in modules else node.module for member in members)
 
 
-def cycle_in(package, modules):
-    inside = {name for name in modules if f"{name}.".startswith(f"{package}.")}
-    imports = {name: set(imported(modules[name], modules)) & inside - {name} for name in sorted(inside)}
+def cycle_in(modules):
+    imports = {name: set(imported(tree, modules)) & modules.keys() - {name} for name, tree in modules.items()}
     try:
         graphlib.TopologicalSorter(imports).prepare()
     except graphlib.CycleError as error:
@@ -38,11 +37,36 @@ def cycle_in(package, modules):
     return None
 
 
-@pytest.mark.parametrize("package", PACKAGES)
-def test_no_package_has_an_import_cycle(package):
-    assert cycle_in(f"samebits.{package}", modules_under(SOURCE)) is None
+def test_the_source_has_no_import_cycle():
+    assert cycle_in(modules_under(SOURCE)) is None
 
 
-def test_a_cycle_through_a_late_import_is_found():
-    sources = {"p": "", "p.a": "from p.b import thing", "p.b": "def thing():\n    from p import a"}
-    assert set(cycle_in("p", {name: ast.parse(text) for name, text in sources.items()})) == {"p.a", "p.b"}
+@pytest.mark.parametrize(
+    "back",
+    ["def thing():\n    from p.x import a", "if TYPE_CHECKING:\n    import p.x.a", "from p import __version__"],
+    ids=["in a function", "for types", "through the top"],
+)
+def test_a_cycle_across_packages_is_found(back):
+    sources = {"p": "from p.x.a import api", "p.x": "", "p.x.a": "from p.y.b import thing", "p.y": "", "p.y.b": back}
+    assert set(cycle_in({name: ast.parse(text) for name, text in sources.items()})) >= {"p.x.a", "p.y.b"}
+
+
+def prose_in(tree):
+    """Texts of several words, apart from docstrings, errors, notes of progress and lists of names."""
+    match tree:
+        case ast.Raise() | ast.Expr(ast.Constant()) | ast.Call(ast.Name("say") | ast.Attribute(attr="split")):
+            return
+        case ast.Constant(str(text)) if re.search(r"(\b[a-z]+,? ){3}[a-z]", text):
+            yield text
+    for child in ast.iter_child_nodes(tree):
+        yield from prose_in(child)
+
+
+def test_what_finds_and_measures_leaves_the_words_to_the_reports():
+    replay = "|".join(("choices", "judge", "outcome", "run", "tally"))  # the others refuse, and say why
+    wordless = rf"samebits\.(analysis\.(?!diff$).*|numerics.*|experiments\.(suspects|replay\.({replay})))"
+    modules = modules_under(SOURCE)
+    for name in filter(re.compile(wordless).fullmatch, modules):
+        assert not list(prose_in(modules[name])), name
+        assert not [each for each in imported(modules[name], modules) if each.startswith("samebits.reports")], name
+    assert list(prose_in(modules["samebits.reports.replay_findings"]))

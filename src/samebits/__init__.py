@@ -4,6 +4,8 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
+from samebits.version import __version__ as __version__
+
 if sys.version_info < (3, 10):  # noqa: UP036 (a checkout can be run without pip's check)
     raise ImportError("samebits needs Python 3.10 or later, and this is Python " + sys.version.split()[0])
 
@@ -17,7 +19,6 @@ if TYPE_CHECKING:
     from samebits.errors import SamebitsError
     from samebits.experiments.compare.api import compare
 
-__version__ = "0.1.0"
 __all__ = ["SamebitsError", "compare", "diff", "emulate", "exact", "pin", "record", "watch"]
 
 # Loaded on first use: importing NumPy or PyTorch early would fix their thread counts before the program sets them.

@@ -11,7 +11,7 @@ from support import EXAMPLES, culprit_lines, write_script
 
 import samebits
 from samebits.analysis.report import Experiment, Point
-from samebits.experiments.check import FAILED, Check, Row
+from samebits.experiments.check_outcome import FAILED, Check, Row
 from samebits.experiments.variations import Variation
 from samebits.intercept.launch import Program
 from samebits.reports.html import notebook_html, report_html

@@ -223,13 +223,3 @@ class Report:
     runs: int = 0  # that `compare` made
     calls_functions: bool = False
     step_points: Sequence[StepPoint] = field(default=(), repr=False)  # thinned in a long run, keeping the peaks
-
-    def __repr__(self) -> str:
-        from samebits.reports.terminal import report_text
-
-        return report_text(self).plain
-
-    def _repr_html_(self) -> str:
-        from samebits.reports.html import notebook_html
-
-        return notebook_html(self)

@@ -10,7 +10,6 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
-from samebits import __version__
 from samebits.capture.handovers import Handovers
 from samebits.capture.options import Options
 from samebits.capture.packages import imported_packages
@@ -35,6 +34,7 @@ from samebits.recording.records import (
     encodable,
 )
 from samebits.recording.writer import RecordingWriter
+from samebits.version import __version__
 
 _RECORDS_PER_BLOCK = 512
 _SECONDS_PER_BLOCK = 0.5

@@ -6,9 +6,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-from samebits import __version__
 from samebits.errors import SamebitsError, say
 from samebits.intercept.launch import ProgramInterrupted
+from samebits.version import __version__
 
 TROUBLE = 2
 VERBS = {

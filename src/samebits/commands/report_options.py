@@ -13,7 +13,7 @@ from samebits.reports.text import show
 
 if TYPE_CHECKING:
     from samebits.analysis.report import Report
-    from samebits.experiments.check import Check
+    from samebits.experiments.check_outcome import Check
 
 
 def add_report_arguments(parser: argparse.ArgumentParser) -> None:

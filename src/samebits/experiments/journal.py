@@ -11,12 +11,12 @@ from pathlib import Path
 
 import msgspec
 
-from samebits import __version__
 from samebits.errors import SamebitsError, say
 from samebits.intercept.launch import Program
 from samebits.intercept.notebook import notebook_of
 from samebits.locking import open_exclusively
 from samebits.machine.settings import VARIABLES
+from samebits.version import __version__
 
 
 class _State(msgspec.Struct):

@@ -15,10 +15,10 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch.nn.grad import conv2d_weight
 
-from samebits import __version__
 from samebits.machine.describe import describe_machine
 from samebits.machine.fingerprint import FULL, KEPT, SCHEMA, WIDE_SUMS, WRONG, Copy, Device, Fingerprint, Precision
 from samebits.recording.records import Facts
+from samebits.version import __version__
 
 Array = NDArray[Any]
 Operation = Callable[..., torch.Tensor]

@@ -4,7 +4,7 @@ from rich.text import Text
 
 from samebits.analysis.report import Finding
 from samebits.arithmetic.names import narrows
-from samebits.experiments.check import FAILED, HARMLESS, Check, Row
+from samebits.experiments.check_outcome import FAILED, HARMLESS, Check, Row
 from samebits.quoting import command_line
 from samebits.reports import sentences
 from samebits.reports.document import Document, finding_document, report_document

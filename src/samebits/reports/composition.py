@@ -13,6 +13,7 @@ from samebits.reports import headline, remarks
 from samebits.reports.explanations.code import SAME_PATH
 from samebits.reports.findings import finding_of
 from samebits.reports.results import result_of
+from samebits.reports.shown import ShownReport
 from samebits.reports.wording import counted, place
 
 _RANKS = {True: 0, None: 1, False: 2}  # by whether an experiment confirmed it
@@ -36,7 +37,9 @@ def compose(analysis: Analysis, experiments: Sequence[tuple[Blamed, Experiment]]
         others = (finding for finding in findings if finding.cause != "outside-pytorch")
         findings = [_of_parting(analysis.coverage.parting), *others]
     summary = headline.summary(analysis, results)
-    report = Report(analysis.verdict.word, summary, (a.label, b.label), findings, remarks.unseen(analysis), results)
+    report = ShownReport(
+        analysis.verdict.word, summary, (a.label, b.label), findings, remarks.unseen(analysis), results
+    )
     report.left_out = headline.left_out_of(analysis)
     report.operations = len(a.recording), len(b.recording)
     report.machines = remarks.machines(a, b, findings)

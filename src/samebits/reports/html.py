@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 import jinja2
 from markupsafe import Markup
 
-from samebits import __version__
 from samebits.analysis.report import FindingSide, Report
 from samebits.recording.records import Frame
 from samebits.reports import experiments, sentences
@@ -21,9 +20,10 @@ from samebits.reports.outline import ListedFinding, Outline, outline_of
 from samebits.reports.step_chart import step_chart
 from samebits.reports.text import frame_place, harmless, site_place
 from samebits.reports.wording import figure
+from samebits.version import __version__
 
 if TYPE_CHECKING:
-    from samebits.experiments.check import Check
+    from samebits.experiments.check_outcome import Check
 
 _MOST_LESSER_FINDINGS = 200
 _MOST_LINES_OF_A_SIDE = 8

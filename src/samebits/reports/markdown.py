@@ -3,15 +3,15 @@
 import re
 from typing import TYPE_CHECKING
 
-from samebits import __version__
 from samebits.analysis.report import Report
 from samebits.recording.records import Site
 from samebits.reports import experiments, sentences
 from samebits.reports.outline import ListedFinding, Table, outline_of
 from samebits.reports.text import harmless, site_place
+from samebits.version import __version__
 
 if TYPE_CHECKING:
-    from samebits.experiments.check import Check
+    from samebits.experiments.check_outcome import Check
 
 _MOST_LISTED = 10
 # Trackers link addresses, mentions and issue numbers, and expand emoji and mathematics, whatever is escaped.

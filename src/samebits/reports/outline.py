@@ -9,7 +9,7 @@ from samebits.reports import sentences
 from samebits.reports.wording import figure, listed, told_apart
 
 if TYPE_CHECKING:
-    from samebits.experiments.check import Check
+    from samebits.experiments.check_outcome import Check
 
 Table = list[tuple[str, ...]]  # the headings, then the rows
 _MOST_RESULTS = 10
@@ -85,7 +85,7 @@ def _subject(report: Report) -> str:
 
 
 def _of_check(check: "Check") -> Outline:
-    from samebits.experiments.check import FAILED
+    from samebits.experiments.check_outcome import FAILED
     from samebits.reports import check as wording
 
     subject = f"check of {command_line(*check.program.words)}, on one machine under other arithmetic"

@@ -20,6 +20,7 @@ from samebits.recording.records import LIBRARY_FOLDER, STEP, Header, Site
 from samebits.reports import remarks
 from samebits.reports.composition import compose
 from samebits.reports.headline import why_incomplete
+from samebits.reports.shown import ShownReport
 from samebits.reports.wording import counted, described, figure, listed, place, told_apart
 
 _MOST_RESULTS = 50
@@ -50,7 +51,7 @@ class _Words(NamedTuple):
 def compose_steps(found: StepAnalysis) -> Report:
     labels, outcome = (found.a.label, found.b.label), found.outcome
     results = [_result(found, change) for change in outcome.changes[:_MOST_RESULTS]]
-    report = Report(found.verdict.word, "", labels, unseen=_unseen(found), results=results)
+    report = ShownReport(found.verdict.word, "", labels, unseen=_unseen(found), results=results)
     report.operations = len(found.a.recording), len(found.b.recording)
     if found.comparisons:
         _add_steps(report, found, found.comparisons[0])
