@@ -14,7 +14,7 @@ from samebits.commands import VERBS
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 # What does not depend on the machine: the verdict and the first finding.
-GIST = re.compile(r"^(?:DIVERGED|ROUNDING|IDENTICAL|FIXED)\b|^1\. .*\[[a-z0-9-]+\](?:  confirmed)?$", re.MULTILINE)
+GIST = re.compile(r"^(?:DIVERGED|ROUNDING|IDENTICAL|FIXED)\b|^1\. .*\[[a-z0-9-]+\](?:  confirmed.*)?$", re.MULTILINE)
 
 
 def blocks(text, language):

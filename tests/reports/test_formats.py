@@ -64,7 +64,7 @@ def test_the_report_is_short_and_names_the_line(world_boxes):
 
 def test_markdown_has_both_sides_the_experiment_and_a_librarys_callers(two_implementations, report_saying):
     markdown = report_markdown(two_implementations)
-    assert re.search(r"^### 1\. .*, confirmed$", markdown, re.MULTILINE)
+    assert re.search(r"^### 1\. .*, confirmed within 2 lines$", markdown, re.MULTILINE)
     assert "```python\nnormed = torch.nn.functional" in markdown and "```python\nnormed = centred" in markdown
     markdown = report_markdown(report_saying("name"))
     assert "called from name:2 in name" in markdown and "confirmed" not in markdown

@@ -139,7 +139,7 @@ def test_two_implementations_stand_side_by_side(opened, two_implementations):
     assert (
         left.bounding_box()["y"] == right.bounding_box()["y"] and left.bounding_box()["x"] < right.bounding_box()["x"]
     )
-    assert page.inner_text(".standing") == "confirmed by experiment"
+    assert page.inner_text(".standing") == "confirmed within 2 lines by experiment"
     assert [bar.locator(".alone").count() > 0 for bar in page.locator("#matched svg").all()] == [False, True]
     page.click("#matched summary")
     rows = page.locator("#matched tbody tr").all_inner_texts()

@@ -35,6 +35,7 @@ class Obstacle(enum.Enum):
     NO_NEARER = enum.auto()
     ERASES_ANOTHER = enum.auto()
     OWN_BACKWARD = enum.auto()
+    ONLY_PICKS = enum.auto()
 
 
 @dataclass
@@ -48,6 +49,8 @@ class Experiment:
     with_inputs: float | None = None  # None if its inputs agree as they are
     noise: float = 0.0  # between two runs of one side
     obstacle: Obstacle | None = None
+    # Between two implementations: each run's operations from values that were seen to agree to those that were swapped.
+    tested: tuple[tuple[int, ...], tuple[int, ...]] | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)

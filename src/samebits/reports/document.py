@@ -10,6 +10,7 @@ import msgspec
 from samebits.analysis.report import Experiment, Finding, Point, Report, Result
 from samebits.machine.differences import MachineDifference
 from samebits.recording.records import Site
+from samebits.reports.experiments import tested_lines
 
 SCHEMA = 1
 Document = dict[str, Any]
@@ -51,7 +52,7 @@ def finding_document(finding: Finding) -> Document:
         "share": finding.share if finding.is_share_known else None,
         "certain": finding.is_certain,
         "confirmed": finding.confirmed,
-        "experiment": finding.experiment and _experiment(finding.experiment),
+        "experiment": finding.experiment and _experiment(finding.experiment, tested_lines(finding)),
         "reaches_results": finding.reaches_results,
         "nearer": finding.nearer,
         "rank": finding.rank,
@@ -63,11 +64,12 @@ def finding_document(finding: Finding) -> Document:
     }
 
 
-def _experiment(experiment: Experiment) -> Document:
+def _experiment(experiment: Experiment, lines: int) -> Document:
     if experiment.obstacle is not None and not experiment.whole:
         return {"obstacle": experiment.obstacle.name.lower()}
     distances = {"before": experiment.whole, "with_inputs": experiment.with_inputs, "with_outputs": experiment.left}
-    return distances | {"noise": experiment.noise, "obstacle": experiment.obstacle and experiment.obstacle.name.lower()}
+    obstacle = experiment.obstacle and experiment.obstacle.name.lower()
+    return distances | {"lines": lines, "noise": experiment.noise, "obstacle": obstacle}
 
 
 def _result(result: Result) -> Document:

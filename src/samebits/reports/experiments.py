@@ -1,7 +1,7 @@
 """What an experiment showed, or why there was none."""
 
 from samebits.analysis.report import Finding, Obstacle, Report
-from samebits.reports.wording import counted, figure, told_apart
+from samebits.reports.wording import counted, figure, listed, told_apart
 
 _OBSTACLES = {
     Obstacle.NO_RESULT_MOVED: "no result has moved that it could restore",
@@ -11,12 +11,33 @@ _OBSTACLES = {
     Obstacle.OTHER_PROCESSES: "the values lie in child processes or on several ranks",
     Obstacle.SHAPES: "the two sides hold these values in shapes that cannot be swapped",
     Obstacle.OUT_OF_REACH: "a rerun could not get at these values, as inside compiled or exported code",
+    Obstacle.ONLY_PICKS: "the result is only picked out here, so a swap would replace it and prove nothing",
     Obstacle.TOO_LARGE: "its values are over the limit of 1 GiB that an experiment may keep",
 }
 
 
 def standing(finding: Finding) -> str | None:
+    if finding.confirmed and (count := tested_lines(finding)) > 1:
+        return f"confirmed within {count} lines"
     return {True: "confirmed", False: "refuted", None: None}[finding.confirmed]
+
+
+def tested_lines(finding: Finding) -> int:
+    """How many an experiment can only test together: on the side that is named, unless it may be the other."""
+    sides = (side for side in finding.sides if side.site == finding.site or not finding.is_certain)
+    counts = [(side.site == finding.site and len(side.lines) > 1, len(side.lines)) for side in sides]
+    return max(counts, default=(False, 1))[1]
+
+
+def _subject(finding: Finding) -> str:
+    if not finding.is_certain:
+        return "the output of these lines"
+    lines = max((side.lines for side in finding.sides if side.site == finding.site), key=len, default=())
+    if len(lines) < 2:
+        return "this line's output"
+    if any(frame.file != finding.file for frame in lines):
+        return f"the output of the {len(lines)} lines round this one"
+    return f"the output of lines {listed(map(str, sorted(frame.line for frame in lines)), 8)}"
 
 
 def outcome(finding: Finding, report: Report) -> str | None:
@@ -25,7 +46,7 @@ def outcome(finding: Finding, report: Report) -> str | None:
         return None
     if experiment.obstacle in _OBSTACLES:
         return f"Not tested by experiment: {_OBSTACLES[experiment.obstacle]}."
-    result, subject = report.results[0], "this line's output" if finding.is_certain else "the output of these lines"
+    result, subject = report.results[0], _subject(finding)
     effect = f"the results differ by {figure(experiment.left)} instead of {figure(experiment.whole)}"
     if not experiment.left:
         effect = f"{result.name} is the same on both sides" if result.values else "the results are equal"

@@ -1,5 +1,6 @@
 """A finding in words: its reason's own, and notes on its way to the results."""
 
+import itertools
 from collections.abc import Sequence
 
 from samebits.analysis.causes import decision
@@ -10,7 +11,7 @@ from samebits.analysis.explain.graph import Graph
 from samebits.analysis.programs import versions_at
 from samebits.analysis.report import Experiment, Finding, FindingSide
 from samebits.numerics import GROSS
-from samebits.recording.records import Site
+from samebits.recording.records import Frame, Site
 from samebits.reports.explanations import choices, evidence, explain
 from samebits.reports.wording import listed, place
 
@@ -33,6 +34,9 @@ def finding_of(graph: Graph, blamed: Blamed, is_first: bool, experiment: Experim
     )
     is_doubtful = blamed.cause != "rounding" and not pointer.is_certain
     earlier = {each: clue.before_reordering(each) if is_doubtful else [] for each in clue.sides}
+    lines = {each: _lines(each, [*each.indices, *earlier[each]]) for each in clue.sides}
+    if experiment is not None and experiment.tested is not None:
+        lines = dict(zip(clue.sides, map(_tested_lines, clue.sides, experiment.tested)))
     named = dict(filter(None, [pointer.at_other, blamed.at]))
     sites = (
         side.recording.site_at(side.recording.producers[m.value_b if side is clue.b else m.value_a]) for m in members
@@ -45,7 +49,7 @@ def finding_of(graph: Graph, blamed: Blamed, is_first: bool, experiment: Experim
         text,
         words.advice,
         tuple(
-            _side(each, named.get(each, each.index), pointer.site if each is side else None, earlier[each])
+            _side(each, named.get(each, each.index), pointer.site if each is side else None, lines[each])
             for each in clue.sides
         ),
         share=blamed.share or 0.0,
@@ -60,12 +64,33 @@ def finding_of(graph: Graph, blamed: Blamed, is_first: bool, experiment: Experim
     )
 
 
-def _side(side: Side, index: int, site: Site | None, earlier: list[int]) -> FindingSide:
+def _side(side: Side, index: int, site: Site | None, others: list[tuple[int, Frame]]) -> FindingSide:
     grade = side.grade if index == side.index else side.recording.grades[index]
-    sites = (side.recording.site_at(each) for each in sorted({index, *side.indices, *earlier}))
-    lines = tuple(dict.fromkeys(frame for each in sites for frame in each.frames[:1]))
+    ordered = sorted([*others, *_lines(side, [index])], key=lambda entry: entry[0])
+    lines = tuple(dict.fromkeys(frame for _, frame in ordered))
     site = site or side.recording.site_at(index)
     return FindingSide(side.label, side.recording.name_at(index), site, None if grade is None else grade.error, lines)
+
+
+def _lines(side: Side, operations: list[int]) -> list[tuple[int, Frame]]:
+    return [(index, frame) for index in operations for frame in side.recording.site_at(index).frames[:1]]
+
+
+def _tested_lines(side: Side, operations: tuple[int, ...]) -> list[tuple[int, Frame]]:
+    """With the lines that call helpers and choose their arguments, but not those that call all of it."""
+    run, recording = side.run, side.recording
+    steps = [index for index in operations if not run.kind_at(index).is_source and not run.kind_at(index).is_result]
+    on_the_way = (index for index in steps if any(map(run.is_activation, recording.values_at(index))))
+    stacks = {index: recording.site_at(index).frames for index in on_the_way}
+    levels = zip(*(reversed(frames[1:]) for frames in stacks.values()))
+    shared = len(list(itertools.takewhile(lambda level: len(set(level)) == 1, levels)))
+    callers = (
+        (index, frame)
+        for index, frames in stacks.items()
+        for frame in frames[1 : len(frames) - shared]
+        if frame.file == frames[0].file and not run.is_in_library(index)
+    )
+    return [*_lines(side, steps), *callers]
 
 
 def _ranks(graph: Graph, members: list[Difference]) -> str:

@@ -183,8 +183,7 @@ def test_one_command_finds_the_order_of_a_set(tmp_path):
 
 
 FAULTY = [case for case in cases_in("other_code") if "causes" in case.keys and not case.needs_processes]
-# A value that Python averages is no tensor, and a cached run lacks the rows that the other recomputes.
-UNTESTABLE = {"mean_of_means", "cache_mask"}
+UNTESTABLE = {"mean_of_means"}  # a value that Python averages is no tensor
 
 
 @pytest.mark.slow

@@ -42,7 +42,7 @@ def compare_sides(laboratory: Laboratory) -> Report:
     elif analysis.verdict.word == "diverged":
         experimenter = Experimenter(laboratory, analysis, paths)
         experimenter.run()
-        report = compose(analysis, experimenter.outcomes)
+        report = compose(analysis._replace(findings=experimenter.findings), experimenter.outcomes)
     else:
         report = compose(analysis)
     report.runs = laboratory.runs

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from samebits.analysis.diff import analyse_files
 from samebits.analysis.explain.differences import Moved
 from samebits.analysis.pair import Analysis
-from samebits.experiments.compare.plan import Swap, SwapPlan, Tap, swaps_made, write_plan
+from samebits.experiments.compare.plan import Swap, SwapPlan, Tap, kept_file, swaps_made, write_plan
 from samebits.experiments.compare.runners import RecordingScope, Runner
 
 # Beyond this many operations a run is looked at step by step first.
@@ -35,7 +35,7 @@ class Laboratory:
         self.is_rerun = is_rerun  # the two sides are one program
         self.runs = 0
         self.judging = judging
-        self._folder = folder
+        self.folder = folder
         self._progress = progress
         self._numbers = itertools.count()
 
@@ -44,26 +44,30 @@ class Laboratory:
     ) -> Path:
         """Each run has a folder of its own, so that its file can bear the side's name."""
         runner = self.runners[side]
-        path = self._folder / str(next(self._numbers)) / f"{runner.label}.bits"
+        path = self.folder / str(next(self._numbers)) / f"{runner.label}.bits"
         path.parent.mkdir()
         self.runs += 1
         self._progress(f"run {self.runs}: {runner.label}, {purpose}")
         if plan is not None:
-            write_plan(self._folder, plan)
+            write_plan(self.folder, plan)
         runner.record(
-            path, extent or RecordingScope(first=MOST_OPERATIONS), purpose, None if plan is None else self._folder
+            path, extent or RecordingScope(first=MOST_OPERATIONS), purpose, None if plan is None else self.folder
         )
         return path
 
-    def keep(self, taps: dict[str, Tap]) -> Path:
-        for earlier in self._folder.glob("*.pt"):
-            earlier.unlink()
-        return self.record(0, "again, keeping the suspects' values", plan=SwapPlan(keep=taps))
+    def keep(self, side: int, taps: dict[str, Tap], purpose: str) -> Path:
+        self._discard("ab"[side])
+        return self.record(side, purpose, plan=SwapPlan(keep=taps))
 
-    def swap(self, swaps: list[Swap], purpose: str) -> Path | None:
-        """None if the run never came to any of the values."""
-        path = self.record(1, purpose, plan=SwapPlan(swaps=swaps))
-        return path if swaps_made(self._folder) else None
+    def swap(self, swaps: list[Swap], keep: dict[str, Tap], purpose: str) -> Path | None:
+        """b keeps its values as they are before a swap. None if it never came to any that it was to swap."""
+        self._discard("b")
+        path = self.record(1, purpose, plan=SwapPlan(keep, swaps))
+        return path if swaps_made(self.folder) else None
+
+    def _discard(self, side: str) -> None:
+        for earlier in self.folder.glob(kept_file(self.folder, f"{side}-*").name):
+            earlier.unlink()
 
     def analyse(self, first: Path, second: Path) -> Analysis:
         return analyse_files([str(first), str(second)], *self.judging)

@@ -24,7 +24,7 @@ class Tap(msgspec.Struct, frozen=True):
     output: int = 0
     argument: str | None = None
     item: int = 0  # of the argument, if that is a list
-    offset: int | None = None  # of the value in its storage; None for the argument just as it is read
+    offset: int | None = None  # of the value in its storage; None for the output or the argument just as it is
 
 
 class Swap(msgspec.Struct):
@@ -33,9 +33,7 @@ class Swap(msgspec.Struct):
     sources: list[str]  # the names of kept tensors
     tap: Tap
     start: int = 0  # of this piece among all of this run's, in elements
-    rows: tuple[list[int], list[int]] | None = None  # if only some correspond: theirs, and this piece's own
-    width: int = 1  # of a row
-    may_permute: bool = False  # the two sides' axes may stand in another order
+    places: str | None = None  # the name of a tensor that says which of theirs each of this run's is, or -1
 
 
 class SwapPlan(msgspec.Struct):
@@ -44,6 +42,7 @@ class SwapPlan(msgspec.Struct):
 
 
 PLAN, SWAPPED = "plan.json", "swapped"
+REAL, COMPLEX = "real", "complex"  # the key in a kept file. Complex numbers have a last axis for their two parts
 
 
 def site_key(site: Site) -> str:

@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 
 from samebits.analysis.explain.differences import Difference
 from samebits.analysis.explain.findings import Blamed
-from samebits.analysis.measure import Way
 from samebits.analysis.pair import Analysis
 from samebits.analysis.report import Obstacle
-from samebits.experiments.compare.taps import Exchange, Planner
+from samebits.experiments.compare.taps import Exchange, Pair, Planner
 from samebits.numerics import is_rounding
 
 _MOST_CALLS = 2000  # of one line
@@ -29,14 +28,17 @@ class Trial:
     def everything(self) -> Exchange:
         return self.outputs | self.inputs
 
+    @property
+    def first(self) -> Pair:
+        return next(iter(self.outputs.routes))
+
 
 class Suspects:
     def __init__(self, analysis: Analysis) -> None:
         self._analysis, self._graph = analysis, analysis.graph
         self.planner = Planner(analysis.graph)
 
-    def trials_for(self, blamed: Blamed) -> list[Trial] | Obstacle:
-        """The second, if there is one, takes the values a little later, in case the first pair does not correspond."""
+    def trial_for(self, blamed: Blamed) -> Trial | Obstacle:
         graph = self._graph
         if not self._analysis.outcome.results:
             return Obstacle.NO_RESULT_MOVED
@@ -49,18 +51,18 @@ class Suspects:
         if not all(side.run.is_in_main_process(side.index) for side in blamed.clue.sides):
             return Obstacle.OTHER_PROCESSES
         first = graph.differences[min(blamed.nodes)]
+        if graph.b.kind_of_value(first.value_b).is_result and first.reads_other_values:
+            return Obstacle.ONLY_PICKS
         own_lines = {line_of(self._analysis, graph.differences[node]) for node in blamed.nodes[:_MOST_CALLS]}
         if not all(is_slight(graph.differences[node]) for node in first.inputs):
-            trials = [self._trial(min(blamed.nodes), own_lines, own_lines, swaps_inputs=True)]
+            trial = self._trial(min(blamed.nodes), own_lines, own_lines, swaps_inputs=True)
         else:
             way_on = self._way_on(min(blamed.nodes))
-            nodes = [node for node in way_on if self._corresponds(graph.differences[node])] or way_on
-            trials = [self._trial(nodes[0], own_lines if nodes[0] == way_on[0] else set(), own_lines, False)]
-            trials += [self._trial(nodes[-1], set(), own_lines, False)] if len(nodes) > 1 else []
-        is_reshaped = first.state or blamed.clue.batching
-        has_backward = self._is_differentiated(first)
-        found = [replace(trial, has_backward=has_backward) for trial in trials if trial]
-        return found or (Obstacle.SHAPES if is_reshaped else Obstacle.OUT_OF_REACH)
+            node = next((node for node in way_on if self.planner.outputs(graph.differences[node])), way_on[0])
+            trial = self._trial(node, own_lines if node == way_on[0] else set(), own_lines, swaps_inputs=False)
+        if trial is None:
+            return Obstacle.SHAPES if first.state or blamed.clue.batching else Obstacle.OUT_OF_REACH
+        return replace(trial, has_backward=self._is_differentiated(first))
 
     def _way_on(self, first: int) -> list[int]:
         """The node, and those right after it that differ through it alone."""
@@ -75,19 +77,6 @@ class Suspects:
                     break
                 nodes += [node] if later.a.is_first_output else []
         return nodes
-
-    def _corresponds(self, difference: Difference) -> bool:
-        """Whether the shapes leave no doubt which element is which."""
-        graph = self._graph
-        shapes = (
-            graph.a.recording.layout_of(difference.value_a).shape,
-            graph.b.recording.layout_of(difference.value_b).shape,
-        )
-        here, there = ([length for length in shape if length > 1] for shape in shapes)
-        is_alike = here == there or (
-            here[-1:] == there[-1:] and max(len(here), len(there)) <= 3 and min(len(here), len(there)) <= 2
-        )
-        return is_alike and difference.way is not Way.IN_ANY_ORDER and self.planner.outputs(difference) is not None
 
     def _is_differentiated(self, difference: Difference) -> bool:
         site = self._graph.clue_of(difference).b.site

@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import itertools
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -13,13 +12,11 @@ import safetensors.torch
 import torch
 
 from samebits.capture.roles import role_of
-from samebits.experiments.compare.plan import SWAPPED, Address, Swap, Tap, kept_file, read_plan, site_key
+from samebits.experiments.compare.plan import COMPLEX, REAL, SWAPPED, Address, Swap, Tap, kept_file, read_plan, site_key
 from samebits.intercept.layers import Call, Layer, Proceed
 from samebits.intercept.mode import intercepting
 from samebits.intercept.operators import tensors_in
 
-_MOST_PERMUTED_AXES = 5
-_CLEARLY_ALIKE = 2  # times the correlation that the tensors have as they stand
 _save = safetensors.torch.save  # the recorder would take `save_file` for one of the program's results
 
 
@@ -56,8 +53,7 @@ class _Swapper(Layer):
                 written = [call.named().get(name) for name in call.operator.written_names]
                 outputs = tensors_in(result) or tensors_in(written)
                 for output in outputs[tap.output if part is None else part :][:1]:
-                    if tuple(output.shape) == tap.layout.shape and (values := self._do(work, output)) is not None:
-                        output.copy_(values)
+                    self._at_output(output, tap, work)
         return result
 
     def _due(self, call: Call) -> Iterator[tuple[int | None, Tap, str | Swap]]:
@@ -71,6 +67,15 @@ class _Swapper(Layer):
             self._calls[key] += len(parts)
         for number, part in enumerate(parts, first):
             yield from ((part, tap, work) for tap, work in self._work.get(Address(*key, number), ()))
+
+    def _at_output(self, output: torch.Tensor, tap: Tap, work: str | Swap) -> None:
+        if tap.offset is not None:
+            try:
+                output = output.as_strided(tap.layout.shape, tap.layout.strides, tap.offset)
+            except RuntimeError:  # this run has other sizes here
+                return
+        if tuple(output.shape) == tap.layout.shape and (values := self._do(work, output)) is not None:
+            output.copy_(values)
 
     def _at_argument(self, call: Call, name: str, item: int, tap: Tap, work: str | Swap) -> Call:
         """The call gets a copy, since the program's weights and data must stay as they are for its next run."""
@@ -101,54 +106,29 @@ class _Swapper(Layer):
         if own.is_quantized or own.layout is not torch.strided:
             return None
         if isinstance(work, str):
-            kept_file(self._folder, work).write_bytes(_save({"kept": own.detach().cpu().contiguous()}))
+            kept_file(self._folder, work).write_bytes(_packed(own.detach().cpu()))
             return None
         files = [kept_file(self._folder, name) for name in work.sources]
         if not all(file.exists() for file in files):
             return None
-        sources = [safetensors.torch.load(file.read_bytes())["kept"].to(own.device, own.dtype) for file in files]
+        theirs = torch.cat([_unpacked(file).flatten() for file in files]).to(own.device, own.dtype)
         with open(self._folder / SWAPPED, "ab") as tally:
             tally.write(b".")
-        return _arranged(work, sources, own.detach())
+        piece = slice(work.start, work.start + own.numel())
+        if work.places is None:
+            return theirs[piece].view(own.shape)
+        places = _unpacked(kept_file(self._folder, work.places))[piece].to(own.device).view(own.shape)
+        return torch.where(places >= 0, theirs[places], own.detach())
 
 
-def _arranged(swap: Swap, sources: list[torch.Tensor], own: torch.Tensor) -> torch.Tensor:
-    if swap.may_permute:
-        return _in_the_likeliest_order(sources[0], own)
-    theirs = torch.cat([source.flatten() for source in sources])
-    if swap.rows is None:
-        return theirs[swap.start : swap.start + own.numel()].view(own.shape)
-    rows = own.reshape(-1, swap.width).clone()
-    rows[swap.rows[1]] = theirs.view(-1, swap.width)[swap.rows[0]]
-    return rows.view(own.shape)
+def _packed(tensor: torch.Tensor) -> bytes:
+    """In a type that NumPy has."""
+    if tensor.is_complex():
+        return _save({COMPLEX: torch.view_as_real(tensor.resolve_conj()).contiguous()})
+    is_narrow = tensor.is_floating_point() and tensor.element_size() < torch.float32.itemsize
+    return _save({REAL: (tensor.float() if is_narrow else tensor).contiguous()})
 
 
-def _in_the_likeliest_order(theirs: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
-    """Heads may come before or after the positions, and channels first or last. Even a wrong value tells which."""
-
-    def likeness(candidate: torch.Tensor) -> float:
-        x, y = (torch.nan_to_num(each.flatten().float(), 0, 0, 0) for each in (candidate, own))
-        return float(torch.cosine_similarity(x - x.mean(), y - y.mean(), dim=0).nan_to_num())
-
-    theirs, shape = theirs.squeeze(), own.squeeze().shape
-    as_it_stands = theirs.reshape(own.shape)
-    if own.is_complex():
-        return as_it_stands
-    candidates = itertools.chain(
-        (theirs.permute(order).reshape(own.shape) for order in _orders(theirs.dim())),
-        (_unpermuted(theirs, shape, order).reshape(own.shape) for order in _orders(len(shape))),
-    )
-    best = max(candidates, key=likeness, default=as_it_stands)
-    chance = own.numel() ** -0.5
-    return (
-        best if likeness(best) > _CLEARLY_ALIKE * max(likeness(as_it_stands), _CLEARLY_ALIKE * chance) else as_it_stands
-    )
-
-
-def _orders(axes: int) -> Iterator[tuple[int, ...]]:
-    return itertools.permutations(range(axes)) if 1 < axes <= _MOST_PERMUTED_AXES else iter(())
-
-
-def _unpermuted(theirs: torch.Tensor, shape: torch.Size, order: tuple[int, ...]) -> torch.Tensor:
-    """As if `theirs` were a tensor of this shape with its axes in this order."""
-    return theirs.reshape([shape[axis] for axis in order]).permute([order.index(axis) for axis in range(len(order))])
+def _unpacked(file: Path) -> torch.Tensor:
+    kept = safetensors.torch.load(file.read_bytes())
+    return torch.view_as_complex(kept[COMPLEX]) if COMPLEX in kept else kept[REAL]

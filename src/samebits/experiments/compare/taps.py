@@ -1,34 +1,83 @@
-"""Turns matched values into a plan: which tensors the first run keeps, and where the second takes them."""
+"""Turns matched values into a plan: which tensors each side keeps, and where b takes a's."""
 
 import functools
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import numpy as np
 from msgspec.structs import replace
 
 from samebits.analysis.explain.differences import Difference
 from samebits.analysis.explain.graph import Graph
-from samebits.analysis.match.batching import call_and_place
-from samebits.analysis.measure import RowMap, State, Way
+from samebits.analysis.match.matching import Match
+from samebits.analysis.measure import State
 from samebits.analysis.trace.trace import Trace
 from samebits.experiments.compare.plan import Address, Swap, Tap, site_key
 from samebits.recording.dtypes import element_bytes
-from samebits.recording.rows import row_count
+
+_LEAST_KEPT_BYTES = 4  # for each element, since narrow types are kept as float32
+
+
+class Pair(NamedTuple):
+    """Values of each run that are taken to stand for the same thing."""
+
+    values_a: tuple[int, ...]
+    values_b: tuple[int, ...]
+    match: Match | None = None  # of the analysis
+    is_in_order: bool = False  # they are outputs of the same code
+
+
+def pair_of(difference: Difference) -> Pair:
+    match = difference.match
+    values = ((difference.value_a,), (difference.value_b,)) if match is None else (match.values_a, match.values_b)
+    return Pair(*values, match, is_in_order=match is None)
+
+
+def line_in_b(graph: Graph, pair: Pair) -> Hashable:
+    """The same for the same operation in another layer."""
+    value = graph.b.origins[pair.values_b[0]]
+    site = graph.b.recording.site_at(graph.b.recording.producers[value])
+    return site.frames[:1], site.backward, graph.b.kind_of_value(value).family
+
+
+class Route(NamedTuple):
+    """How a rerun gets at a pair."""
+
+    theirs: dict[str, Tap]  # by the name that a keeps it under
+    targets: list[list[Tap]]  # for each of b's values
+
+    def own(self, pair: Pair) -> dict[str, Tap]:
+        return {f"b-{value}": taps[0] for value, taps in zip(pair.values_b, self.targets) if taps}
 
 
 @dataclass
 class Exchange:
-    keep: dict[str, Tap] = field(default_factory=dict)
-    swaps: list[Swap] = field(default_factory=list)
+    routes: dict[Pair, Route] = field(default_factory=dict)
+    operands: dict[str, tuple[Tap, Tap]] = field(default_factory=dict)  # as one operator reads them on each side
 
     def __or__(self, other: "Exchange") -> "Exchange":
-        return Exchange(self.keep | other.keep, self.swaps + other.swaps)
+        routes = self.routes | other.routes
+        for pair in self.routes.keys() & other.routes.keys():
+            both = zip(self.routes[pair].targets, other.routes[pair].targets)
+            routes[pair] = routes[pair]._replace(targets=[list(dict.fromkeys(x + y)) for x, y in both])
+        return Exchange(routes, self.operands | other.operands)
+
+    def __len__(self) -> int:
+        return len(self.routes) + len(self.operands)
+
+    @property
+    def keep(self) -> dict[str, Tap]:
+        kept = {name: tap for route in self.routes.values() for name, tap in route.theirs.items()}
+        return kept | {name: source for name, (source, _) in self.operands.items()}
+
+    @property
+    def operand_swaps(self) -> list[Swap]:
+        return [Swap([name], target) for name, (_, target) in self.operands.items()]
 
     @property
     def bytes(self) -> int:
-        return sum(tap.layout.size * element_bytes(tap.layout.dtype) for tap in self.keep.values())
+        layouts = (tap.layout for tap in self.keep.values())
+        return sum(layout.size * max(_LEAST_KEPT_BYTES, element_bytes(layout.dtype)) for layout in layouts)
 
 
 class _Taps:
@@ -73,11 +122,25 @@ class _Taps:
         return [replace(tap, layout=recording.layout_of(value), offset=recording.value_offsets[value]) for tap in taps]
 
     def anywhere(self, value: int) -> list[Tap]:
-        trace, reads = self._trace, self._recording.reads_at(self._recording.producers[value])
-        if trace.kind_of_value(value).is_result and len(reads) == 1 and trace.size_of(reads[0]) == trace.size_of(value):
-            value = reads[0]  # a result is only a look at it
-        output = self.at_output(value)
+        """A result is got at in the value that it is a view of."""
+        recording, seen = self._recording, looked_at(self._trace, value)
+        output = self.at_output(seen)
+        if seen != value:
+            (read,) = recording[recording.producers[value]].reads
+            layout = recording.layouts[read.layout]
+            if output and layout.dtype == output.layout.dtype and layout.size == self._trace.size_of(value):
+                return [replace(output, layout=layout, offset=read.offset)]
+            if self._trace.size_of(seen) != self._trace.size_of(value):
+                return []
+        value = seen
         return [output] if output else self.at_readers(value, self._trace.readers_of(value))
+
+
+def looked_at(trace: Trace, value: int) -> int:
+    """A result is only a look at another value."""
+    reads = trace.recording.reads_at(trace.recording.producers[value])
+    is_a_look = trace.kind_of_value(value).is_result and len(reads) == 1 and reads[0] >= 0
+    return reads[0] if is_a_look else value
 
 
 class Planner:
@@ -89,14 +152,16 @@ class Planner:
 
     def outputs(self, difference: Difference) -> Exchange | None:
         """None if these values cannot be swapped."""
+        return self.of_pair(pair_of(difference)) if _fits(difference) else None
+
+    def of_pair(self, pair: Pair) -> Exchange | None:
         a, b, matching = self._graph.a, self._graph.b, self._graph.matching
-        match = difference.match
-        if match is None or match.link == match.values_a[0]:
-            return self._exchange(difference, [self._taps_b.anywhere(value) for value in _pieces(difference)[1]])
+        if pair.match is None or pair.match.link == pair.values_a[0]:
+            return self._exchange(pair, [self._taps_b.anywhere(value) for value in pair.values_b])
         # The value has another counterpart too, so only the readers that make it this one's get the other run's.
-        readers = {matching.side_a.partners[index] for value in match.values_a for index in a.readers_of(value)}
-        readers &= {index for value in match.values_b for index in b.readers_of(value)}
-        return self._exchange(difference, [self._taps_b.at_readers(value, readers) for value in match.values_b])
+        readers = {matching.side_a.partners[index] for value in pair.values_a for index in a.readers_of(value)}
+        readers &= {index for value in pair.values_b for index in b.readers_of(value)}
+        return self._exchange(pair, [self._taps_b.at_readers(value, readers) for value in pair.values_b])
 
     def inputs(self, difference: Difference) -> Exchange | None:
         """What its operations read from before, for them alone."""
@@ -107,8 +172,9 @@ class Planner:
             return self._operands(clue.a.index, clue.b.index)
         readers = clue.b.indices or self._graph.b.readers_of(difference.value_b)
         for source in clue.inputs:
-            taps = [self._taps_b.at_readers(value, readers) for value in _pieces(source)[1]]
-            if (exchange := self._exchange(source, taps)) is None:
+            pair = pair_of(source)
+            taps = [self._taps_b.at_readers(value, readers) for value in pair.values_b]
+            if not _fits(source) or (exchange := self._exchange(pair, taps)) is None:
                 return None
             found |= exchange
         return found
@@ -122,62 +188,18 @@ class Planner:
             source, target = self._taps_a.at_read(index, position), self._taps_b.at_read(partner, position)
             if source is None or target is None or source.layout.size != target.layout.size:
                 return None
-            name = f"{index}-{position}"
-            found |= Exchange({name: source}, [Swap([name], target)])
+            found.operands[f"a-{index}-{position}"] = source, target
         return found
 
-    def _exchange(self, difference: Difference, targets: list[list[Tap]]) -> Exchange | None:
+    def _exchange(self, pair: Pair, targets: list[list[Tap]]) -> Exchange | None:
         a, b = self._graph.a, self._graph.b
-        values_a, values_b = _pieces(difference)
-        sources = [self._taps_a.anywhere(value)[:1] for value in values_a]
-        is_permuted = difference.way is Way.IN_ANY_ORDER
-        is_single = len(values_a) == len(values_b) == 1
-        if (
-            not all(sources)
-            or not any(targets)
-            or difference.state is State.RESHAPED
-            or (is_permuted and not is_single)
-        ):
+        sources = [self._taps_a.anywhere(value)[:1] for value in pair.values_a]
+        is_as_large = sum(map(a.size_of, pair.values_a)) == sum(map(b.size_of, pair.values_b))
+        may_have_spare_rows = pair.match.measure.rows if pair.match else not pair.is_in_order
+        if not all(sources) or not any(targets) or not (is_as_large or may_have_spare_rows):
             return None
-        keep = {str(value): tap for value, (tap,) in zip(values_a, sources)}
-        rows = difference.match and difference.match.measure.rows
-        if rows:
-            return self._by_rows(keep, values_a, values_b, rows, targets)
-        if sum(map(a.size_of, values_a)) != sum(map(b.size_of, values_b)) or difference.factor != 1:
-            return None
-        is_alike = a.recording.layout_of(values_a[0]).shape == b.recording.layout_of(values_b[0]).shape
-        may_permute = is_single and (is_permuted or (difference.match is not None and not is_alike))
-        starts = np.cumsum([0, *map(b.size_of, values_b)]).tolist()
-        swaps = (
-            Swap(list(keep), tap, start, may_permute=may_permute) for start, own in zip(starts, targets) for tap in own
-        )
-        return Exchange(keep, list(swaps))
-
-    def _by_rows(
-        self,
-        keep: dict[str, Tap],
-        values_a: Sequence[int],
-        values_b: Sequence[int],
-        rows: RowMap,
-        targets: list[list[Tap]],
-    ) -> Exchange | None:
-        a, b = self._graph.a, self._graph.b
-        layouts = [*map(a.recording.layout_of, values_a), *map(b.recording.layout_of, values_b)]
-        widths = {layout.size // max(1, row_count(layout)) for layout in layouts}
-        counts = [sum(map(row_count, own)) for own in (layouts[: len(values_a)], layouts[len(values_a) :])]
-        is_by_element = a.is_discrete(values_a[0]) or any(own.max() >= count for own, count in zip(rows, counts))
-        if len(widths) > 1 and not is_by_element:
-            return None
-        width = 1 if is_by_element else widths.pop()
-        pieces, places = call_and_place(rows.rows_b, [math.ceil(b.size_of(value) / width) for value in values_b])
-        swaps = [
-            Swap(list(keep), tap, rows=(rows.rows_a[pieces == n].tolist(), places[pieces == n].tolist()), width=width)
-            for n, own in enumerate(targets)
-            for tap in own
-        ]
-        return Exchange(keep, swaps)
+        return Exchange({pair: Route({f"a-{value}": tap for value, (tap,) in zip(pair.values_a, sources)}, targets)})
 
 
-def _pieces(difference: Difference) -> tuple[Sequence[int], Sequence[int]]:
-    match = difference.match
-    return ((difference.value_a,), (difference.value_b,)) if match is None else (match.values_a, match.values_b)
+def _fits(difference: Difference) -> bool:
+    return difference.state is not State.RESHAPED and difference.factor == 1
