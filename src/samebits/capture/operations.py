@@ -131,7 +131,8 @@ class OperationRecorder:
     ) -> None:
         """`landing` is what the result will hold, if it is a copy that is still on its way."""
         # Gradients and what an optimiser updates in place belong to no one sample.
-        rows = NO_ROWS if draft.site.backward or operator.written_names else MANY_ROWS if role.is_landmark else FEW_ROWS
+        is_landmark = role.is_landmark or (role.may_add_a_bias and getattr(draft.named.get("other"), "ndim", 0) == 1)
+        rows = NO_ROWS if draft.site.backward or operator.written_names else MANY_ROWS if is_landmark else FEW_ROWS
         if role.has_plain_output and type(result) in PLAIN_TYPES and landing is None and self._kept is None:
             draft.operation.reads = tuple(draft.reads)
             if is_dense_tensor(result) and self.dataflow.add_whole(draft.operation, result, rows):

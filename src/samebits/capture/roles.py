@@ -122,6 +122,7 @@ class Role:
     is_collective: bool
     is_random: bool
     is_landmark: bool
+    may_add_a_bias: bool  # and so end a layer that is written out, which makes it a landmark
     has_plain_output: bool  # if it returns one tensor, that is all it wrote and nothing about it is special
     written_names: tuple[str, ...]
     real_outputs: Callable[[dict[str, Any], Any], Any] | None  # a device's result as the CPU would give it
@@ -156,6 +157,7 @@ def role_of(operator: Operator) -> Role:
         is_collective=collectives.is_collective(operator),
         is_random="nondeterministic_seeded" in operator.tags,
         is_landmark=name in _LANDMARKS or holds_products(name),
+        may_add_a_bias=operator.full_name == "aten.add.Tensor",
         has_plain_output=is_aten and operator.written_names in ((), ("self",)) and name not in _WITH_SPECIAL_OUTPUTS,
         written_names=("running_mean", "running_var") if name in _GATHER_STATISTICS else operator.written_names,
         real_outputs=_REAL_OUTPUTS.get(name),

@@ -120,7 +120,7 @@ MIX_ROWS = (
 # Two of these that pad at other ends give the same elements in another order, and that is a difference.
 PADS = words("constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d")
 # These keep every element, as a cache or a repeated head does.
-MOVES_ONLY = words("cat stack copy repeat index_copy index_put constant_pad_nd")
+MOVES_ONLY = words("cat stack copy repeat index_copy index_put slice_scatter select_scatter constant_pad_nd")
 # These only pick or move elements.
 REARRANGES = MOVES_ONLY | words("roll flip index index_select gather im2col pixel_shuffle")
 # The size of the output depends on the values of the input.

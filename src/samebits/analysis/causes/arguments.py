@@ -1,11 +1,12 @@
 """The same operation got other options."""
 
+from samebits.analysis import measure
 from samebits.analysis.arguments import Changes, changed_arguments, is_option, relative_change
 from samebits.analysis.causes.clue import Clue, Side
 from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
 from samebits.analysis.measure import State
 from samebits.analysis.trace import views
-from samebits.numerics import DECISIVE, NOTICEABLE
+from samebits.numerics import DECISIVE, NOTICEABLE, is_rounding
 
 _STEP_SIZES = frozenset({"alpha", "value", "lr", "other", "scalar", "scalars"})
 _LAST_BITS = 1e-6  # relative; numbers that Python computed in two ways differ by less
@@ -42,7 +43,7 @@ def diagnose(clue: Clue) -> Diagnosis | None:
         reason = OtherOptions(clue.a.index, clue.changes, _is_step_size(clue))
         claim = clue.excess if is_seen or not clue.has_faulty_inputs else _UNSEEN_CLAIM
         is_numbering = clue.difference.is_discrete and bool(clue.matching.groups)  # samples count anew in each batch
-        return Diagnosis(reason, claim, is_conditional=is_reshaped or is_numbering)
+        return Diagnosis(reason, claim, is_conditional=is_reshaped or is_numbering or _is_made_up_for(clue))
     is_as_many = len(clue.a.operation.reads) == len(clue.b.operation.reads)
     if (
         clue.jump > DECISIVE
@@ -53,6 +54,17 @@ def diagnose(clue: Clue) -> Diagnosis | None:
         pointer = Pointer(is_certain=not any(map(clue.before_reordering, clue.sides)))
         return Diagnosis(_transposition(clue) or OtherElements(), clue.excess, pointer, is_conditional=True)
     return None
+
+
+def _is_made_up_for(clue: Clue) -> bool:
+    """Another option and another operand that give the same output are two conventions, each used rightly."""
+    a, b = clue.sides
+    operands = zip(a.recording.reads_at(a.index), b.recording.reads_at(b.index))
+    distances = (measure.distance(a.run, x, b.run, y) for x, y in operands if min(x, y) >= 0)
+    is_wide = any(
+        each and each.magnitude and not is_rounding(each.gap / each.magnitude, clue.unit) for each in distances
+    )
+    return is_wide and not clue.is_beyond_rounding
 
 
 def _changes_plainly(clue: Clue) -> bool:

@@ -1,12 +1,14 @@
 """A sample's result depends on how the samples were grouped: on padding, on its neighbours, or on a batch's size."""
 
-from samebits.analysis.causes import positions, suspects
+import math
+
+from samebits.analysis.causes import masks, positions, suspects
 from samebits.analysis.causes.clue import Clue, Side
 from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
 from samebits.analysis.causes.suspects import attention, sides
 from samebits.analysis.explain.growth import backward_passes
 from samebits.analysis.match.batching import Batching, is_positional
-from samebits.operators import COUNTERS, LOOKUPS, LOSSES, MIX_ROWS, MOVES_ONLY, REDUCTIONS
+from samebits.operators import COUNTERS, LOOKUPS, LOSSES, MATRIX_PRODUCTS, MIX_ROWS, MOVES_ONLY, PADS, REDUCTIONS
 from samebits.recording.rows import row_count
 
 _AGREEING_ROW = 1e-3  # of the worst row's distance
@@ -48,6 +50,17 @@ class OtherContext(Reason, tag="batch-dependent"):
     cached: Side
 
 
+class OtherSamples(Reason, tag="batch-dependent"):
+    operation: str
+    fuller: Side
+    rows: int
+
+
+class StartsAnew(Reason, tag="batch-dependent"):
+    operation: str
+    chunked: Side
+
+
 class MixesSamples(Reason, tag="batch-dependent"):
     operation: str
 
@@ -55,8 +68,10 @@ class MixesSamples(Reason, tag="batch-dependent"):
 def diagnose(clue: Clue) -> Diagnosis | None:
     groups = (clue.matching.groups[index] for index in clue.a.indices if index in clue.matching.groups)
     batching = clue.batching or next((group.batching for group in groups if clue.is_stretch), None)
-    if batching is None or clue.difference.is_guessed or clue.parameter:
+    if clue.difference.is_guessed or clue.parameter:
         return None
+    if batching is None:
+        return _other_samples(clue)
     if clue.difference.is_discrete:
         return _positions(clue)
     if clue.is_fault and not clue.has_faulty_inputs and (plain := _dropped_pieces(clue) or _positions(clue)):
@@ -68,10 +83,10 @@ def diagnose(clue: Clue) -> Diagnosis | None:
     is_same_code = sides.is_same_code(clue)
     if is_same_code and clue.is_stretch and _takes_another_path(clue) and len(mixers) < 2:
         return None
-    if not is_same_code and not any(batching.spare_rows) and not _spares_some_rows(clue):
+    if not is_same_code and not batching.has_other_neighbours and not _spares_some_rows(clue):
         return None
     side = sides.preferred(mixers)
-    other, kind = clue.other(side), side.run.kind_at(mixers[side][0])
+    kind = side.run.kind_at(mixers[side][0])
     spare = dict(zip(clue.sides, batching.spare_rows))
     padded = max(clue.sides, key=spare.__getitem__)
     reason: Reason = MixesSamples(kind.short_name)
@@ -83,17 +98,49 @@ def diagnose(clue: Clue) -> Diagnosis | None:
         reason = OtherContext(kind.short_name, clue.other(padded))
     elif spare[padded]:
         reason = TakesInPadding(kind.short_name, padded, spare[padded])
-    if is_same_code and (masking := attention.shared_mask(clue)) and side in masking.operations:
-        at, at_other = ((each, masking.operations.get(each, each.index)) for each in (side, other))
-        pointer = Pointer(at, at_other, len(side.lines_of(mixers[side])) == 1)
-    elif is_same_code:
-        there = (other, mixers[other][0]) if other in mixers else None
-        pointer = Pointer((side, mixers[side][0]), there, len(side.lines_of(mixers[side])) == 1)
-    else:
-        pointer = suspects.likeliest(clue).pointer
+    elif (chunked := _chunked(clue, batching)) is not None:
+        reason = StartsAnew(kind.short_name, chunked)
+    pointer = _pointer(clue, side, mixers, is_same_code)
     if is_despite_positions:
         return Diagnosis(reason, _BESIDE_POSITIONS, pointer._replace(is_certain=False), True, is_despite_inputs=True)
     return Diagnosis(reason, clue.excess, pointer, is_conditional=True)
+
+
+def _pointer(clue: Clue, side: Side, mixers: dict[Side, list[int]], is_same_code: bool) -> Pointer:
+    """Another implementation may have any mistake, so that hints come first there."""
+    masking, first = attention.shared_mask(clue), mixers[side][0]
+    if not is_same_code and ((suspect := suspects.likeliest(clue)).hint or masks.attention_in(side)):
+        return suspect.pointer
+    named = {each: own[0] for each, own in mixers.items()} | (masking.operations if masking else {})
+    # What a shift lets in at the start is often overwritten by the next line.
+    is_certain = is_same_code and len(side.lines_of(mixers[side])) == 1 and side.run.kind_at(first).family not in PADS
+    is_certain &= not any(map(positions.has_unmatched_positions, clue.sides))
+    other = clue.other(side)
+    return Pointer((side, named[side]), (other, named[other]) if other in named else None, is_certain)
+
+
+def _other_samples(clue: Clue) -> Diagnosis | None:
+    """One number sums up a batch, of which one side has only a part. The line to see is where the batch is formed."""
+    if clue.family not in LOSSES | REDUCTIONS or not clue.is_fault or clue.has_faulty_inputs:
+        return None
+    operands = (side.recording.reads_at(side.index)[0] for side in clue.sides)
+    match = clue.matching.matches.get(clue.matching.common_link(*operands))
+    if match is None or (batching := match.batching) is None or batching.has_sequences or not any(batching.spare_rows):
+        return None
+    groups = (each[:2] for each in clue.matching.groups.values() if each.batching is batching)
+    group = min(groups, default=None)
+    pointer = Pointer((clue.a, group[0][0]), (clue.b, group[1][0]), is_certain=False) if group else Pointer()
+    rows, fuller = max(zip(batching.spare_rows, clue.sides), key=lambda each: each[0])
+    return Diagnosis(OtherSamples(clue.a.kind.short_name, fuller, rows), clue.excess, pointer, is_conditional=True)
+
+
+def _chunked(clue: Clue, batching: Batching) -> Side | None:
+    """The side that takes each sequence in several calls."""
+    lengths = (
+        dict(zip(clue.sides, map(max, batching.tokens.lengths))) if batching.has_sequences and batching.tokens else {}
+    )
+    side = min(lengths, key=lengths.__getitem__, default=None)
+    return side if side and lengths[side] < lengths[clue.other(side)] and len(side.pieces) > 1 else None
 
 
 def _positions(clue: Clue) -> Diagnosis | None:
@@ -185,5 +232,18 @@ def _mixes_rows(side: Side, index: int) -> bool:
         return False  # it counts lengths or positions
     if family in REDUCTIONS and operation.reads:  # a norm reduces along each row
         rank, dims = len(side.recording.layouts[operation.reads[0].layout].shape), operation.arguments.get("dim")
+        if rank == 1 and len(side.pieces) > 1 and len(side.layout.shape) == 1 < side.layout.size:
+            return False  # each call has one token
         return rank < 2 or dims not in ([-1], [rank - 1], -1, rank - 1) or side.run.size_of(side.value) == 1
+    if family == "convolution" and len(operation.reads) > 1:
+        return math.prod(side.recording.layouts[operation.reads[1].layout].shape[2:]) > 1  # or it is a linear layer
+    if family in MATRIX_PRODUCTS and side.run.matrices_at(index):
+        return False  # a linear layer
+    if family in PADS:  # one that takes away as much as it adds shifts a sequence
+        amounts = operation.arguments.get("pad")
+        return (
+            isinstance(amounts, list)
+            and any(amounts)
+            and side.run.first_size(index) == side.run.sizes[operation.reads[0].layout]
+        )
     return family in MIX_ROWS or family.removesuffix("_backward") in MIX_ROWS

@@ -1,7 +1,7 @@
 """The evidence about one difference, as the cause rules see it."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 
 from samebits.analysis import measure
@@ -10,6 +10,7 @@ from samebits.analysis.explain.differences import Difference
 from samebits.analysis.match.folded import norm_after
 from samebits.analysis.match.matching import Matching
 from samebits.analysis.measure import State, Way
+from samebits.analysis.trace.ancestry import walk_back
 from samebits.analysis.trace.trace import Trace
 from samebits.numerics import CLEAR, DECISIVE, GROSS, is_rounding
 from samebits.operators import FUSED_PRODUCTS, MASKS, PRODUCTS, Kind
@@ -111,14 +112,27 @@ class Side:
         *earlier, last = (self.recording.producers[value] for value in self.pieces)
         return max((index for index in earlier if self.lines_of([index]) == self.lines_of([last])), default=-1)
 
-    def behind(self, values: Iterable[int]) -> set[int]:
-        """Its operations that these values come from."""
-        recording, inside, found, waiting = self.recording, set(self.indices), set(), list(values)
-        for value in waiting:
-            if value >= 0 and (index := recording.producers[value]) in inside and index not in found:
-                found.add(index)
-                waiting += [*recording.reads_at(index), recording.value_rests[value]]
+    def behind(self, values: Iterable[int], passes: Callable[[int], bool] = lambda value: True) -> set[int]:
+        """Its operations that these values come from, by way of values that pass."""
+        inside, found = set(self.indices), set[int]()
+
+        def goes_on(value: int) -> bool:
+            is_open = self.recording.producers[value] in inside and passes(value)
+            found.update([self.recording.producers[value]] if is_open else ())
+            return is_open
+
+        walk_back(self.recording, values, goes_on)
         return found
+
+    @cached_property
+    def real_operations(self) -> set[int]:
+        """Those whose real numbers reach its value, and not by way of an index or a truth value."""
+        return self.behind(self.pieces, lambda value: not self.run.is_discrete(value))
+
+    def is_from_tensors(self, value: int) -> bool:
+        """Whether anything of more than one element went into it here."""
+        reads = (each for index in self.behind([value]) for each in self.recording.reads_at(index) if each >= 0)
+        return any(self.run.size_of(each) > 1 for each in reads)
 
     @property
     def reads_a_slice(self) -> bool:

@@ -11,7 +11,6 @@ from samebits.analysis.causes.suspects import hints, sides, steps
 from samebits.analysis.causes.suspects.stretch import Stretch
 from samebits.operators import CONSTANT_ARGUMENTS, GELU_CONSTANTS
 from samebits.recording.fingerprint import HUGE
-from samebits.recording.records import INPUT
 
 _SAME_CONSTANT = 1e-5  # relative; people type fewer digits than float64 has
 _IN_ANY_FORMULA = (0.0, 1.0, 2.0, 3.0, 0.5)
@@ -77,7 +76,9 @@ def diagnose(clue: Clue) -> Diagnosis | None:
     else:
         reason = OtherConstant(x.name or y.name, (x.value, y.value))
     side, at = sides.preferred(clue.sides), {clue.a: (clue.a, x.position), clue.b: (clue.b, y.position)}
-    return Diagnosis(reason, clue.excess, Pointer(at[side], at[clue.other(side)]))
+    # Among several that have no counterpart, these two may only happen to be alike.
+    is_certain = isinstance(reason, OtherGelu) or len({each.position for each in telling.get(side, ())}) <= 1
+    return Diagnosis(reason, clue.excess, Pointer(at[side], at[clue.other(side)], is_certain))
 
 
 def _on_one_side(stretch: Stretch, side: Side, constant: Constant) -> Diagnosis | None:
@@ -94,10 +95,16 @@ def _on_one_side(stretch: Stretch, side: Side, constant: Constant) -> Diagnosis 
 
 def _constants(side: Side) -> list[Constant]:
     found = []
-    for index in sorted(side.indices):
+    tensors = (i for i in side.real_operations if not _is_only_a_number(side, side.recording.first_values[i]))
+    applied = {value for index in tensors for value in side.recording.reads_at(index) if value >= 0}
+    numbers = {side.recording.producers[value] for value in applied if _is_only_a_number(side, value)}
+    for index in sorted(side.real_operations):
         operation, family = side.recording[index], side.run.kind_at(index).family
         values = side.recording.values_at(index)
-        if not values or side.run.is_discrete(values[0]) or family == "histc":
+        if family == "histc" or (len(values) == 1 and _is_only_a_number(side, values[0]) and index not in numbers):
+            continue
+        if index in numbers:
+            found += [Constant(float(value), None, index) for value in measure.whole_values(side.run, values[0]) or ()]
             continue
         for key, value in operation.arguments.items():
             if key in CONSTANT_ARGUMENTS and isinstance(value, int | float) and not isinstance(value, bool):
@@ -110,9 +117,12 @@ def _constants(side: Side) -> list[Constant]:
         elif family == "gelu":
             form = "tanh" if operation.arguments.get("approximate") == "tanh" else "erf"
             found += [Constant(value, None, index) for value in GELU_CONSTANTS[form]]
-        elif operation.name == INPUT and side.run.size_of(values[0]) == 1:
-            found += [Constant(float(value), None, index) for value in measure.whole_values(side.run, values[0]) or ()]
     return [each for each in found if _LARGEST_MASK_VALUE < each.value < HUGE and abs(each.value) > 1 / HUGE]
+
+
+def _is_only_a_number(side: Side, value: int) -> bool:
+    """A constant that is held in a tensor, or worked out in one. What it was made from does not matter."""
+    return side.run.size_of(value) == 1 and not side.run.is_activation(value) and not side.is_from_tensors(value)
 
 
 def _is_same(x: float, y: float) -> bool:

@@ -37,8 +37,10 @@ class NotUpdated(Reason, tag="code-path"):
 
 
 def diagnose(clue: Clue) -> Diagnosis | None:
+    if found := _not_updated(clue):
+        return found
     if clue.parameter:
-        return _not_updated(clue) or _parameter(clue)
+        return _parameter(clue)
     entrances = clue.operations_named(INPUT, OUTSIDE_WRITE)
     is_data = [side.recording.name_at(index) == INPUT or bool(side.detail("shared")) for side, index in entrances]
     if len(entrances) < 2 or not all(is_data) or clue.jump <= NOTICEABLE or clue.difference.is_guessed:
@@ -47,11 +49,36 @@ def diagnose(clue: Clue) -> Diagnosis | None:
         return None
     if clue.is_stretch and all(any(side.run.kind_at(i).is_weighted for i in side.computations) for side in clue.sides):
         return None  # weights that could not be matched may only be laid out in another way
+    if clue.is_stretch and all(map(_continues_a_model, clue.sides)):
+        return _other_table(clue)
     finished, computing = sorted(clue.sides, key=lambda side: len(side.computations))
     if len(finished.computations) <= 1 and not sides.is_one_line(computing):
         pointer = Pointer(entrances[0], entrances[1], is_certain=False)
         return Diagnosis(PreparedOutside(finished), clue.excess, pointer)
     return Diagnosis(OtherData(), clue.excess, Pointer(entrances[0], entrances[1]))
+
+
+def _continues_a_model(side: Side) -> bool:
+    return any(v >= 0 and side.run.is_activation(v) for i in side.computations for v in side.recording.reads_at(i))
+
+
+def _other_table(clue: Clue) -> Diagnosis | None:
+    """Within a model each side may bring in tables of its own. Two count as one if they have one size and type."""
+    here, there = (
+        {
+            (part.layout.size, part.element.unit): part
+            for part in side.parts()
+            if part.name == INPUT and (part.layout.size > 1 or sides.is_one_line(side))
+        }
+        for side in clue.sides
+    )
+    for key in sorted(here.keys() & there.keys(), reverse=True):
+        if clue.a.run.hashes[here[key].value] != clue.b.run.hashes[there[key].value]:
+            at = {clue.a: (clue.a, here[key].index), clue.b: (clue.b, there[key].index)}
+            side = sides.preferred(clue.sides)
+            is_certain = all(map(sides.is_one_line, clue.sides))
+            return Diagnosis(OtherData(), clue.excess, Pointer(at[side], at[clue.other(side)], is_certain))
+    return None
 
 
 def _is_the_same_data(clue: Clue) -> bool:
@@ -93,15 +120,16 @@ def _parameter(clue: Clue) -> Diagnosis | None:
 
 def _not_updated(clue: Clue) -> Diagnosis | None:
     """The optimiser's line meets two different parameters, because one side passes over some."""
-    names = [side.parameter_of(side.value) for side in clue.sides]
+    firsts = [side.run.weights.get(side.value, side.value) for side in clue.sides]
+    names = [side.parameter_of(first) for side, first in zip(clue.sides, firsts)]
     if names[0] == names[1] or not all(name in side.run.parameters.values() for side in clue.sides for name in names):
         return None
-    for side, name in zip(clue.sides, names):
+    for side, name, value in zip(clue.sides, names, firsts):
         here, there = (
-            sum(value != first and run.parameters.get(first) == name for value, first in run.weights.items())
+            sum(later != first and run.parameters.get(first) == name for later, first in run.weights.items())
             for run in (clue.a.run, clue.b.run)
         )
-        use = next(filter(side.run.is_computation, side.run.readers_of(side.value)), None)
+        use = next(filter(side.run.is_computation, side.run.readers_of(value)), None)
         if name and here != there and use is not None:
             pointer = Pointer((side, use), is_certain=False)
             return Diagnosis(NotUpdated(name, (here, there)), clue.excess, pointer)
@@ -111,11 +139,11 @@ def _not_updated(clue: Clue) -> Diagnosis | None:
 def _first_uses(clue: Clue) -> tuple[At, At] | None:
     """The layer that applies it, if the two sides have other code for that."""
     a, b, partners = clue.a, clue.b, clue.matching.side_a.partners
-    readers_b = set(b.run.readers_of(b.value))
-    index = next((i for i in a.run.readers_of(a.value) if partners[i] in readers_b and a.run.is_computation(i)), None)
-    if index is None or places.own_line(a.recording.site_at(index)) == places.own_line(
-        b.recording.site_at(partners[index])
-    ):
+    here, there = (list(filter(side.run.is_computation, side.run.readers_of(side.value))) for side in clue.sides)
+    if not (here and there):
         return None
-    uses = (a, index), (b, partners[index])
+    index, partner = next(((i, partners[i]) for i in here if partners[i] in there), (here[0], there[0]))
+    if places.own_line(a.recording.site_at(index)) == places.own_line(b.recording.site_at(partner)):
+        return None
+    uses = (a, index), (b, partner)
     return uses[::-1] if a.run.is_in_library(index) else uses

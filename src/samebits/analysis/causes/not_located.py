@@ -2,6 +2,9 @@
 
 from samebits.analysis.causes.clue import Clue, Side
 from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
+from samebits.analysis.causes.suspects.first_step import first_step
+from samebits.analysis.causes.suspects.sides import preferred
+from samebits.analysis.causes.suspects.stretch import Stretch
 from samebits.operators import PRODUCTS
 
 # A block of a transformer has about this much between two values that any implementation of it has.
@@ -15,7 +18,8 @@ class LongStretch(Reason, tag="not-located"):
 def diagnose(clue: Clue) -> Diagnosis | None:
     if not clue.is_stretch or clue.parameter or not all(map(_is_long, clue.sides)) or not clue.is_fault:
         return None
-    at, at_other = ((side, side.computations[0]) for side in clue.sides)
+    stretch, side = Stretch(clue), preferred(clue.sides)
+    at, at_other = ((each, first_step(stretch, each) or each.computations[0]) for each in (side, clue.other(side)))
     return Diagnosis(LongStretch(), clue.excess, Pointer(at, at_other, is_certain=False), is_conditional=True)
 
 

@@ -10,12 +10,17 @@ _MOST_FOLLOWED = 200  # values or differences
 
 def should_have_cancelled(clue: Clue, batching: Batching) -> bool:
     """Whether this attention's output differs, and no fault reaches it but such a shift."""
-    if batching.is_cached or not any(batching.spare_rows):
+    if batching.is_cached or not batching.has_other_neighbours:
         return False  # keys that wait in a cache had another shift
     if not clue.is_beyond_rounding or not all(map(masks.attention_in, clue.sides)):
         return False
     origins = clue.first_faults(_MOST_FOLLOWED)
     return bool(origins) and all(map(_is_relative_count, origins)) and batching.only_shifts_sequences
+
+
+def has_unmatched_positions(side: Side) -> bool:
+    """Whether angles, or rows of a table, are worked out from a count here, which the other run may begin elsewhere."""
+    return any(is_positional(side.run, side.recording.first_values[index]) for index in side.real_operations)
 
 
 def _is_relative_count(clue: Clue) -> bool:

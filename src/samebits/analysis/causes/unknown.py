@@ -2,7 +2,7 @@
 
 from samebits.analysis.causes import outside_pytorch
 from samebits.analysis.causes.clue import Clue
-from samebits.analysis.causes.diagnosis import Diagnosis, Reason
+from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
 from samebits.analysis.measure import State
 from samebits.numerics import DECISIVE
 from samebits.operators import SELECTIONS
@@ -37,4 +37,4 @@ def diagnose(clue: Clue) -> Diagnosis | None:
     is_conditional |= clue.is_split and clue.difference.is_discrete  # positions start anew in each batch
     # What computes nothing can only have its rows in another order, as before a batch is sorted by length.
     is_conditional |= clue.is_split and clue.family in SELECTIONS
-    return Diagnosis(Unexplained(), clue.excess, is_conditional=is_conditional)
+    return Diagnosis(Unexplained(), clue.excess, Pointer(is_certain=not clue.is_split), is_conditional)

@@ -124,6 +124,9 @@ class Findings:
 
     def _clearest(self, group: Weighted) -> int:
         """The first of the heavy ones, since later ones are muddied by what they inherit. A cast says least."""
+        first = self._differences[earliest := int(group.nodes.min())]
+        if first.cause and first.relative > GROSS and not self._graph.clue_of(first).has_faulty_inputs:
+            return earliest  # of one fault in every layer, where each takes most of the blame from those before it
         heavy = group.nodes[group.weights >= group.weights[0] / NOTICEABLE]
         return int(heavy[np.lexsort((heavy, self._differences.have_spans(heavy)))[0]])
 

@@ -10,7 +10,7 @@ from samebits.analysis.match.matching import Match, Matching, MatchSide
 from samebits.analysis.match.operands import is_positional, operand_pairs
 from samebits.analysis.measure import Way
 from samebits.analysis.trace import views
-from samebits.recording.reader import Recording
+from samebits.analysis.trace.ancestry import walk_back
 from samebits.recording.records import Operation, Read
 
 _LONGEST_STRETCH = 400  # operations, for each call that is matched
@@ -126,7 +126,7 @@ class Subgraphs:
             recording = side.recording
             makers = [recording.producers[value] for value in values] if is_first_match else []
             rests = [recording.value_rests[value] for value in values]
-            walks.append(_walk(side, rests if is_first_match else values, makers, from_operands=True))
+            walks.append(_walk(side, rests if is_first_match else values, makers, makers))
         self._share_outputs_of_opaque_code(*walks)
         return self._between(walks[0], walks[1], set())
 
@@ -159,35 +159,24 @@ class Subgraphs:
         return [Input(node, self._differences[node]) for node in sorted(nodes)]
 
 
-def _walk(side: MatchSide, values: Iterable[int], makers: Sequence[int] = (), from_operands: bool = False) -> _Walk:
-    """Back from these values, through unmatched ones. Writes to other parts of a buffer are passed over."""
-    recording, limit = side.recording, _LONGEST_STRETCH * max(1, len(makers))
-    operations, starts, own, passed = dict.fromkeys(makers), {}, set(makers), set()
-    waiting = [each for index in makers if from_operands for each in _operands(recording, index)]
-    waiting += ((value, None) for value in values)
-    for value, extent in waiting:
-        if value < 0 or (producer := recording.producers[value]) in own or (value, extent) in passed:
-            continue
-        if extent is not None:
-            passed.add((value, extent))
-            if views.is_beside(recording, value, extent):
-                waiting.append((recording.value_rests[value], extent))
-                continue
+def _walk(side: MatchSide, values: Iterable[int], makers: Sequence[int] = (), readers: Sequence[int] = ()) -> _Walk:
+    """Back from these values and from the operands of `readers`, through unmatched ones."""
+    recording, limit, own = side.recording, _LONGEST_STRETCH * max(1, len(makers)), set(makers)
+    operations, starts = set(makers), dict[int, int]()
+
+    def goes_on(value: int) -> bool:
+        producer = recording.producers[value]
+        if producer in own:
+            return False
         if side.links[value] >= 0:
             starts[side.links[value]] = value
-        elif producer not in operations and len(operations) < limit:
-            operations[producer] = None
-            if producer not in side.skipped:
-                waiting += [*_operands(recording, producer), (recording.value_rests[value], extent)]
+        elif producer in operations or len(operations) < limit:
+            operations.add(producer)
+            return producer not in side.skipped
+        return False
+
+    walk_back(recording, values, goes_on, readers)
     return _Walk(tuple(sorted(operations, reverse=True)), starts, len(operations) >= limit)
-
-
-def _operands(recording: Recording, index: int) -> list[tuple[int, range | None]]:
-    """Each with the memory that is read, if it is of a buffer that was written in parts."""
-    values = recording.reads_at(index)
-    if all(value < 0 or recording.value_rests[value] < 0 for value in values):
-        return [(value, None) for value in values]
-    return [(read.value, views.extent(recording, read)) for read in recording[index].reads]
 
 
 def argument_name(operation: Operation, position: int) -> str:

@@ -191,14 +191,34 @@ class Batching:
         return spare[0], spare[1]
 
     @property
+    def has_sequences(self) -> bool:
+        """Whether a layer's shape tells samples from positions. Otherwise a call counts as one sequence."""
+        voters = self._voters[self.tokens.shape] if self.tokens else []
+        sides = (zip((self.a, self.b), voter) for voter in voters)
+        return any(len(trace.recording.layout_of(own[0]).shape) == 3 for each in sides for trace, own in each)
+
+    @property
+    def sequence_counts(self) -> tuple[int, int]:
+        """How many sequences each side has the common tokens in. Packing makes fewer of them, and chunks more."""
+        if (tokens := self.tokens) is None:
+            return 0, 0
+        here, there = (np.unique(tokens.places(side, rows)[:2], axis=1) for side, rows in enumerate(tokens.rows))
+        return here.shape[1], there.shape[1]
+
+    @property
+    def has_other_neighbours(self) -> bool:
+        """Whether a side has padding beside the common tokens, or several sequences in one row."""
+        is_one_call = self.tokens is not None and set(map(len, self.tokens.shape)) == {1}
+        return any(self.spare_rows) or (is_one_call and len(set(self.sequence_counts)) > 1)
+
+    @property
     def only_shifts_sequences(self) -> bool:
         """Whether each sequence stands unbroken on both sides, as it does after padding or packing."""
         if (tokens := self.tokens) is None:
             return False
         here, there = (np.stack(tokens.places(side, rows)) for side, rows in enumerate(tokens.rows))
         sequences = np.concatenate([here[:2], there[:2]])
-        count = np.unique(np.vstack([sequences, here[2] - there[2]]), axis=1).shape[1]
-        return bool(count == max(np.unique(each[:2], axis=1).shape[1] for each in (here, there)))
+        return bool(np.unique(np.vstack([sequences, here[2] - there[2]]), axis=1).shape[1] == max(self.sequence_counts))
 
     def _knows(self, shape: Shape) -> bool:
         samples = self._per_sample()
@@ -262,7 +282,10 @@ class Batching:
                 for pair in orders
             )
             best = max(((pair, rows) for pair, rows in ballots if rows), key=lambda each: _fit(each[1]), default=None)
-            self._maps[shape] = best and _as_tokens(shape, axes, *best)
+            # Calls that add up to the other side's rows cover them all. The rows left out would be those that differ.
+            is_partial = best is not None and len(best[1].rows_a) < sum(shape[0]) == sum(shape[1])
+            is_biased = is_partial and not are_tokens and len(shape[0]) != len(shape[1])
+            self._maps[shape] = None if best is None or is_biased else _as_tokens(shape, axes, *best)
         return self._maps[shape]
 
 

@@ -89,12 +89,30 @@ def _match_nearest(
         (values_a, here), (values_b, there) = (
             _vectors(trace, classes[key], vector_of) for trace, classes in ((a, classes_a), (b, classes_b))
         )
+        repeats_a, repeats_b = _repeats(a, values_a), _repeats(b, values_b)
         for row, column in nearest_pairs(here, there, limit) if values_a and values_b else ():
-            value, other = values_a[row], values_b[column]
+            value = _first_of_its_repeats(matching.side_a, repeats_a, values_a[row])
+            other = _first_of_its_repeats(matching.side_b, repeats_b, values_b[column])
             found = measure.in_the_best_order(a, value, b, other)
             is_agreed = agrees(found, max(a.unit_of(value), b.unit_of(other)))
             if is_agreed or _may_be_a_fault(a, value, b, other, found):
                 matching.add(Match((value,), (other,), found, is_guess=not is_agreed))
+
+
+def _repeats(trace: Trace, values: list[int]) -> dict[int, list[int]]:
+    """For a layer's output that a later layer gives again, all of those, the latest first."""
+    equal: dict[Hashable, list[int]] = {}
+    for value in (each for each in reversed(values) if trace.kind_of_value(each).is_weighted):
+        equal.setdefault(trace.hashes[value], []).append(value)
+    return {value: each for each in equal.values() if len(each) > 1 for value in each}
+
+
+def _first_of_its_repeats(side: MatchSide, repeats: dict[int, list[int]], value: int) -> int:
+    """Where one layer is applied in the place of another too, the repeat is the one without a counterpart."""
+    waiting = repeats.get(value, [])
+    while waiting and side.links[waiting[-1]] >= 0:
+        waiting.pop()
+    return waiting[-1] if waiting else value
 
 
 def _may_be_a_fault(a: Trace, value: int, b: Trace, other: int, found: Measure) -> bool:

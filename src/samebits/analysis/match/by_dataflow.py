@@ -88,11 +88,28 @@ def _link_of_weight(side: MatchSide, value: int) -> int:
 
 def _weight(side: MatchSide, index: int) -> int | None:
     trace = side.trace
+    if trace.kind_at(index).family in PRODUCTS and (taken := _taken_from_a_stack(trace, index)) is not None:
+        return taken if _link_of_weight(side, taken) >= 0 else None
     stored = [v for v in side.recording.reads_at(index) if v >= 0 and trace.is_stored(v) and not trace.is_discrete(v)]
     # Data is stored too. It is the first of a product's operands, and a bias is smaller than its weight.
     matrices = trace.matrices_at(index)
     weight = matrices[-1] if matrices else stored[0] if stored and trace.kind_at(index).family not in PRODUCTS else None
     return weight if weight is not None and _link_of_weight(side, weight) >= 0 else None
+
+
+def _taken_from_a_stack(trace: Trace, index: int) -> int | None:
+    """The weight that a layer reads out of those of all layers, which the program has laid end to end."""
+    recording = trace.recording
+    for read in (each for each in recording[index].reads[-2:] if each.value >= 0):
+        join = recording.producers[read.value]
+        if trace.kind_at(join).family in ("stack", "cat") and not recording[join].arguments.get("dim"):
+            start = recording.value_offsets[read.value]
+            for part in recording[join].reads:
+                size = trace.sizes[part.layout]
+                if (start, size) == (read.offset, trace.sizes[read.layout]):
+                    return part.value if part.value >= 0 and trace.is_stored(part.value) else None
+                start += size
+    return None
 
 
 def activation(side: MatchSide, index: int) -> int | None:

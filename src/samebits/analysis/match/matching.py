@@ -163,8 +163,10 @@ class Matching:
         here, there = self.a.recording.values_at(index), self.b.recording.values_at(partner)
         if len(here) == len(there) or not here or not there:
             return zip(here, there)
-        pairs, free = [(here[0], there[0])], list(there[1:])
-        for value in here[1:]:
+        # A backward kernel leaves out the gradients that nothing needs, which may be the first.
+        start = self.a.size_of(here[0]) == self.b.size_of(there[0]) or not self.a.is_backward(here[0])
+        pairs, free = [(here[0], there[0])][:start], list(there[start:])
+        for value in here[start:]:
             other = next((each for each in free if self.b.size_of(each) == self.a.size_of(value)), None)
             if other is not None:
                 pairs.append((value, other))

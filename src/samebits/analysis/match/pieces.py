@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
@@ -27,7 +28,7 @@ class Piece(NamedTuple):
 
 def pair_pieces(matching: Matching) -> None:
     a, b = matching.a, matching.b
-    found_a, found_b = tokens.tokens(matching, places.module_or_line)
+    found_a, found_b = _tokens(matching)
     places_a, places_b = (
         tokens.occurrences(found_a, matching.side_a.partners),
         tokens.occurrences(found_b, matching.side_b.partners),
@@ -57,10 +58,18 @@ def pair_pieces(matching: Matching) -> None:
         found += groups if is_exact or any(piece.batching.tokens for piece in pieces) else []
     for group in _with_known_rows(found):
         index, partner = group.operations_a[0], group.operations_b[0]
-        if _numbers(group) == (1, 1) and a.first_size(index) == b.first_size(partner):
+        is_as_large = a.first_size(index) == b.first_size(partner) and not _is_repacked(a, index, b, partner)
+        if _numbers(group) == (1, 1) and is_as_large:
             matching.pair(index, partner)
         else:
             matching.pair_group(group)
+
+
+def _tokens(matching: Matching) -> list[list[int]]:
+    """By line where both runs have the line, since a module's lines may run unequally often. Otherwise by module."""
+    by_line, by_module = (tokens.tokens(matching, place) for place in (places.own_line, places.module_or_line))
+    shared = set(by_line[0]).intersection(by_line[1])
+    return [[own if own in shared else ~other for own, other in zip(*each)] for each in zip(by_line, by_module)]
 
 
 def _batched(a: Trace, b: Trace, candidates: list[Calls], pieces: list[Piece]) -> Iterator[Calls]:
@@ -69,9 +78,20 @@ def _batched(a: Trace, b: Trace, candidates: list[Calls], pieces: list[Piece]) -
     members: set[int] = set()
     for here, there in candidates:
         producers = (a.recording.producers[value] for value in a.recording.reads_at(here[0]) if value >= 0)
-        if _sizes(a, here) != _sizes(b, there) or (are_several and not members.isdisjoint(producers)):
+        is_unlike = _sizes(a, here) != _sizes(b, there) or _is_repacked(a, here[0], b, there[0])
+        if is_unlike or (are_several and not members.isdisjoint(producers)):
             members.add(here[0])
             yield here, there
+
+
+def _is_repacked(a: Trace, index: int, b: Trace, partner: int) -> bool:
+    """As many tokens in another number of sequences, as when a batch is packed into one row."""
+    here, there = (
+        tuple(n for value in trace.recording.values_at(each)[:1] for n in trace.recording.layout_of(value).shape)
+        for trace, each in ((a, index), (b, partner))
+    )
+    is_alike = len(here) == len(there) > 2 and here[-1] == there[-1] and math.prod(here) == math.prod(there)
+    return is_alike and here[0] != there[0] and 1 in (here[0], there[0])
 
 
 def _with_known_rows(groups: list[Group]) -> Iterator[Group]:
@@ -97,6 +117,11 @@ def pieces_of(a: Trace, b: Trace, candidates: list[Calls]) -> list[Piece]:
         if pattern := _pattern(_sizes(a, here), _sizes(b, there)):
             return [Piece(*passes, Batching(a, b)) for passes in pattern]
     unlike = [calls for calls in candidates if _has_other_sizes(a, calls[0], b, calls[1])]
+    unlike = (
+        unlike
+        if any(a.kind_at(here[0]).is_weighted for here, _ in unlike)
+        else [calls for calls in candidates if _is_repacked(a, calls[0][0], b, calls[1][0])]
+    )
     layer = next((calls for calls in unlike if a.kind_at(calls[0][0]).is_weighted), None)
     if layer is None:
         return []

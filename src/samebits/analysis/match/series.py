@@ -6,14 +6,16 @@ import numpy as np
 
 from samebits.analysis import measure
 from samebits.analysis.match import tokens
-from samebits.analysis.match.batching import Batching
+from samebits.analysis.match.batching import Batching, is_positional
 from samebits.analysis.match.by_content import CLOSE, agrees
 from samebits.analysis.match.by_dataflow import activation, layer_outputs
-from samebits.analysis.match.matching import Group, Matching, MatchSide
+from samebits.analysis.match.matching import Group, Match, Matching, MatchSide
 from samebits.analysis.match.nearest import nearest_pairs
 from samebits.analysis.match.pieces import Calls, Piece, first_outputs, groups_of, pieces_of
 from samebits.analysis.measure import Reals
 from samebits.analysis.trace import places
+from samebits.analysis.trace.trace import Trace
+from samebits.operators import PRODUCTS
 
 Series = tuple[int, ...]  # one operation's output in each pass
 
@@ -39,7 +41,9 @@ def match_series(matching: Matching, layers: list[Calls]) -> None:
     series_a, series_b = _series(matching.side_a, found_a, usual[0]), _series(matching.side_b, found_b, usual[1])
     for here, there in _nearest(matching, pieces[0], series_a, series_b):
         for piece in pieces:
-            _add(matching, piece.batching, _part(here, piece.passes_a), _part(there, piece.passes_b))
+            match = _add(matching, piece.batching, _part(here, piece.passes_a), _part(there, piece.passes_b))
+            if match is not None and match.is_guess and not _may_be_one_value(matching, match):
+                matching.withdraw(match)
     for batching, values_a, values_b in guesses:
         _add(matching, batching, values_a, values_b)
     for group in groups:
@@ -64,12 +68,24 @@ def _round(matching: Matching, group: Group) -> list[tuple[Series, Series]]:
     return [(here, there), outputs] if (len(here), len(there)) == tuple(map(len, outputs)) else [outputs]
 
 
-def _add(matching: Matching, batching: Batching, values_a: Series, values_b: Series) -> None:
-    if all(side.links[value] < 0 for side, values in zip(matching.sides, (values_a, values_b)) for value in values):
-        match = matching.add_pieces(values_a, values_b, batching)
-        if match is not None:
-            unit = max(matching.a.unit_of(values_a[0]), matching.b.unit_of(values_b[0]))
-            match.is_guess = not agrees(match.measure, unit)
+def _add(matching: Matching, batching: Batching, values_a: Series, values_b: Series) -> Match | None:
+    if any(side.links[value] >= 0 for side, values in zip(matching.sides, (values_a, values_b)) for value in values):
+        return None
+    match = matching.add_pieces(values_a, values_b, batching)
+    if match is not None:
+        match.is_guess = not agrees(
+            match.measure, max(matching.a.unit_of(values_a[0]), matching.b.unit_of(values_b[0]))
+        )
+    return match
+
+
+def _may_be_one_value(matching: Matching, match: Match) -> bool:
+    """A few sums can come close by chance. And a product is close to itself with a bias added."""
+    found, calls = match.measure.distance, set()
+    for trace, values in ((matching.a, match.values_a), (matching.b, match.values_b)):
+        index = trace.recording.producers[values[0]]
+        calls.add(len(trace.recording.reads_at(index)) if trace.kind_at(index).family in PRODUCTS else None)
+    return (found is None or found.gap <= CLOSE * found.magnitude) and (None in calls or len(calls) == 1)
 
 
 def _series(side: MatchSide, found: list[int], passes: int) -> list[Series]:
@@ -83,7 +99,13 @@ def _series(side: MatchSide, found: list[int], passes: int) -> list[Series]:
             calls.setdefault(found[index], []).append(index)
     turns = [(indices, len(indices) // passes) for indices in calls.values() if not len(indices) % passes]
     series = (first_outputs(trace, indices[turn::count]) for indices, count in turns for turn in range(count))
-    return sorted(each for each in series if not trace.is_discrete(each[0]) and trace.is_activation(each[0]))
+    return sorted(each for each in series if not trace.is_discrete(each[0]) and _is_of_samples(trace, each))
+
+
+def _is_of_samples(trace: Trace, series: Series) -> bool:
+    """A token's row of a table may be taken by slicing, and then no layer lies behind it."""
+    is_varied = len({trace.hashes[value] for value in series}) > 1
+    return trace.is_activation(series[0]) or (is_varied and not is_positional(trace, series[0]))
 
 
 def _nearest(matching: Matching, piece: Piece, *series: list[Series]) -> list[tuple[Series, Series]]:

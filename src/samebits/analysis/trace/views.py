@@ -105,14 +105,6 @@ def extent(recording: Recording, read: Read) -> range:
     return range(read.offset, read.offset + 1 + sum((n - 1) * stride for n, stride in zip(view.shape, view.strides)))
 
 
-def is_beside(recording: Recording, value: int, memory: range) -> bool:
-    """Whether this is a write to a part of a buffer, and to none of this memory."""
-    if recording.value_rests[value] < 0:
-        return False
-    written = extent(recording, Read(value, recording.value_layouts[value], recording.value_offsets[value]))
-    return written.stop <= memory.start or memory.stop <= written.start
-
-
 def elements_taken(recording: Recording, read: Read) -> NDArray[np.bool_] | None:
     """For each element of the value, in logical order, whether the read takes it. None if that is not known."""
     view, whole = recording.layouts[read.layout], recording.layout_of(read.value)

@@ -87,6 +87,27 @@ def _other_context(reason: batch_dependent.OtherContext, clue: Clue) -> Words:
 
 
 @explain.register
+def _other_samples(reason: batch_dependent.OtherSamples, clue: Clue) -> Words:
+    text = (
+        f"The samples that both sides have agree, but {reason.operation} at {place(clue.a.site)} takes in "
+        f"{counted(reason.rows, 'more sample')} on {reason.fuller.label}. The batches are formed here."
+    )
+    advice = (
+        "Check that the pieces or ranks cover each sample once: each rank needs its own shard, and none is dropped."
+    )
+    return Words("Some samples are on one side only", sentences(text, outputs(clue)), advice)
+
+
+@explain.register
+def _starts_anew(reason: batch_dependent.StartsAnew, clue: Clue) -> Words:
+    text = (
+        f"{reason.chunked.label} takes each sequence in chunks, and this line needs what came before in the sequence."
+    )
+    advice = "Check what is handed from one chunk to the next: the state, the cache, or a convolution's last inputs."
+    return Words(f"{reason.operation.lstrip('_')} sees another past in chunks", _among_batches(text, clue), advice)
+
+
+@explain.register
 def _mixes_samples(reason: batch_dependent.MixesSamples, clue: Clue) -> Words:
     text = "This line mixes rows, so a sample's result depends on what shares its call."
     advice = "Check the `dim` of this line, which must not be the batch's, and the mask and cache if it attends."

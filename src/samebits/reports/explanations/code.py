@@ -173,6 +173,11 @@ def _of_clue(hint: hints.Hint | None, clue: Clue) -> tuple[str, str | None]:
             return "A softmax runs over another axis", text
         case hints.Scrambled(values):
             return "Elements are put in another order", _in_another_order(clue, "An operand", values)
+        case hints.OtherCount((here, there)):
+            text = f"The mean is of {here:,} values on {a.label}, and of {there:,} on {b.label}."
+            return "Other numbers of values are averaged", f"{text} Padding or repeated samples may be among them."
+        case hints.NearlyAlike(relative):
+            return "The runs take other code paths", f"What these two lines work out differs by {relative:.2g}."
         case hints.OtherScale(factor):
             return "The outputs differ by a factor", f"The output on {b.label} is {factor:.6g} times that on {a.label}."
     return "The runs take other code paths", None

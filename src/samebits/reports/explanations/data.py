@@ -124,8 +124,8 @@ def _not_updated(reason: data.NotUpdated, clue: Clue) -> Words:
         f"{reason.name} is updated less often on one side",
         f"It is written {' and '.join(counts)}. An optimiser passes over a parameter that has no gradient. This line "
         "is the first to use it.",
-        "Look for a `detach`, `no_grad` or `requires_grad` that only one side has, and for a checkpointed function "
-        "that uses another layer when it is run again.",
+        "Look for a `detach`, `no_grad` or `requires_grad` that only one side has. A checkpointed function may use "
+        "another layer when it is run again, and with `use_reentrant=True` it needs an input that requires a gradient.",
     )
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from samebits.analysis.causes.clue import Clue, Side
 from samebits.analysis.causes.diagnosis import Pointer
 from samebits.analysis.causes.suspects import attention, hints, operands, orders, slices, steps
+from samebits.analysis.causes.suspects.first_step import are_operands_right, first_step
 from samebits.analysis.causes.suspects.sides import is_one_line, is_users, preferred
 from samebits.analysis.causes.suspects.stretch import Stretch
 from samebits.analysis.trace import places
@@ -23,9 +24,11 @@ _FINDERS: tuple[Callable[[Stretch], hints.Picks | None], ...] = (
     slices.other_part,
     orders.newest_first,
     operands.other_start,
+    steps.other_count,
     steps.other_scale,
     steps.lone_function,
     steps.without_effect,
+    steps.nearly_alike,
     lambda stretch: orders.scrambling(stretch.clue, stretch.cleared[preferred(stretch.clue.sides)]),
     lambda stretch: attention.shared_mask(stretch.clue),
 )
@@ -47,10 +50,10 @@ def hinted(stretch: Stretch) -> hints.Picks:
 
 def suspect_of(stretch: Stretch, picks: hints.Picks) -> Suspect:
     clue, hint = stretch.clue, picks.hint
-    found = {side: picks.operations.get(side, steps.first_step(stretch, side)) for side in clue.sides}
+    found = {side: picks.operations.get(side, first_step(stretch, side)) for side in clue.sides}
     named = {side: index for side, index in found.items() if index is not None}
     if not named:
-        return Suspect(Pointer(next(((side, side.indices[0]) for side in clue.sides if side.indices), None)))
+        return Suspect(_among_copies(clue))
     side = preferred(named)
     other = clue.other(side)
     is_certain = is_one_line(side) and not clue.before_reordering(side) and (is_one_line(other) or not is_users(other))
@@ -58,12 +61,22 @@ def suspect_of(stretch: Stretch, picks: hints.Picks) -> Suspect:
     is_left_out = isinstance(hint, hints.LoneFunction) or any(map(other.run.is_activation, other.lone_starts))
     is_certain &= not (is_left_out and len(other.main_path) > len(side.main_path))
     is_certain &= not steps.has_more_to_it(stretch, side) and not side.reads_a_slice
-    is_certain |= isinstance(hint, hints.OtherMask | hints.TransposedWeight | hints.OtherAxis)
+    is_certain &= picks.lacking is not side
+    is_certain &= not isinstance(hint, hints.OtherStart)  # either the value is the wrong one, or the line that made it
+    is_certain |= isinstance(hint, hints.TransposedWeight)
+    is_certain |= isinstance(hint, hints.OtherMask) and are_operands_right(stretch, side)
     is_certain |= isinstance(hint, hints.OtherWeight) and all(hint.names)
     is_lacking = picks.lacking is side or (is_left_out and len(side.main_path) == 1 < len(other.main_path))
     site = _where_it_takes_over(side, named[side]) if is_lacking else None
     at_other = other, named.get(other, _last_step_before(other))
     return Suspect(Pointer((side, named[side]), at_other, is_certain, site), hint)
+
+
+def _among_copies(clue: Clue) -> Pointer:
+    """Neither side computes anything here. The last copy put the elements where they are."""
+    copies = [(side, i) for side in clue.sides for i in side.indices if side.run.kind_at(i).family == "copy"]
+    at = next(iter(copies or [(side, side.indices[0]) for side in clue.sides if side.indices]), None)
+    return Pointer(at, is_certain=not any(side.reads_a_slice or side.lone_starts for side in clue.sides))
 
 
 def _where_it_takes_over(side: Side, index: int) -> Site | None:

@@ -62,6 +62,14 @@ class Scrambled(Hint):
     values: tuple[int, int]
 
 
+class OtherCount(Hint):
+    counts: tuple[int, int]  # of the values that a mean is taken over
+
+
+class NearlyAlike(Hint):
+    relative: float
+
+
 class OtherScale(Hint):
     factor: float  # b's output is this many times a's
 

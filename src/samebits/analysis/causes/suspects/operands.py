@@ -58,6 +58,7 @@ def _lone_weights(stretch: Stretch, side: Side) -> list[int]:
     read = set(map(side.run.origins.__getitem__, read))
     applied = {side.run.origins[v] for index in side.main_path for v in side.recording.reads_at(index) if v >= 0}
     unmatched = (part.value for part in side.parts() if side.parameter_of(part.value) and part.value in applied)
+    unmatched = (value for value in unmatched if side.run.kind_of_value(value).family not in ("cat", "stack"))
     is_exposed = stretch.clue.other(side).has_unmatched_weights
     values = dict.fromkeys((*side.lone_starts, *(() if is_exposed else unmatched)))
     return [v for v in values if side.run.is_stored(v) and side.run.size_of(v) > 1 and side.run.origins[v] in read]

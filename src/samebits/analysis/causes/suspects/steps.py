@@ -1,20 +1,30 @@
-"""Hints from what each side does: a step that only one has, or else the first that is in doubt."""
+"""Hints from what each side does: a step that only one has, or has in another form."""
 
+import itertools
+
+from samebits.analysis import measure
 from samebits.analysis.causes import masks
 from samebits.analysis.causes.clue import Side
-from samebits.analysis.causes.suspects.hints import ChangesNothing, LoneFunction, OtherScale, Picks
+from samebits.analysis.causes.suspects.first_step import changes_nothing, is_a_scaling
+from samebits.analysis.causes.suspects.hints import (
+    ChangesNothing,
+    LoneFunction,
+    NearlyAlike,
+    OtherCount,
+    OtherScale,
+    Picks,
+)
 from samebits.analysis.causes.suspects.sides import own_operations, preferred
 from samebits.analysis.causes.suspects.stretch import Stretch
+from samebits.analysis.match.by_content import CLOSE
+from samebits.numerics import is_rounding
 from samebits.operators import (
     IN_ANY_FORMULA,
-    LOOKUPS,
     MASKS,
-    MATRIX_PRODUCTS,
     NORMS,
     PARTS,
     PRODUCTS,
     REARRANGES,
-    SCATTERS,
 )
 
 _MOST_MEANWHILE = 400  # operations
@@ -24,8 +34,32 @@ def other_scale(stretch: Stretch) -> Picks | None:
     if stretch.factor is None:
         return None
     last_steps = {side: steps[-1] for side, steps in stretch.steps.items() if steps}
-    scalings = {side: i for side, steps in stretch.steps.items() for i in steps if _is_a_scaling(side, i)}
+    scalings = {side: i for side, steps in stretch.steps.items() for i in steps if is_a_scaling(side, i)}
     return Picks(last_steps | scalings, OtherScale(stretch.factor))
+
+
+def other_count(stretch: Stretch) -> Picks | None:
+    """Both sides only gather values and average them, and one has more of them."""
+    means, counts = {}, []
+    for side, steps in stretch.steps.items():
+        families = [side.run.kind_at(index).family for index in steps]
+        if families[-1:] != ["mean"] or not REARRANGES.issuperset(families[:-1]):
+            return None
+        means[side] = steps[-1]
+        counts.append(side.run.sizes[side.recording[steps[-1]].reads[0].layout] // max(1, side.layout.size))
+    return Picks(means, OtherCount((counts[0], counts[1]))) if counts[0] != counts[1] else None
+
+
+def nearly_alike(stretch: Stretch) -> Picks | None:
+    """Values that each side works out for its activations to be computed with, and that come close without agreeing."""
+    a, b = stretch.clue.sides
+    for index, partner in itertools.product(*map(stretch.steps_on_weights, (a, b))):
+        values = a.recording.first_values[index], b.recording.first_values[partner]
+        found = measure.distance(a.run, values[0], b.run, values[1])
+        relative = found.gap / found.magnitude if found and found.magnitude and not found.state else 0.0
+        if relative <= CLOSE and not is_rounding(relative, stretch.clue.unit):
+            return Picks({a: index, b: partner}, NearlyAlike(relative))
+    return None
 
 
 def lone_function(stretch: Stretch) -> Picks | None:
@@ -43,11 +77,14 @@ def _lone_function(stretch: Stretch, side: Side) -> int | None:
     called = {other.run.kind_at(index).family for index in (*other.indices, *meanwhile)}
     theirs = called | {part for family in called for part in PARTS.get(family, ())}
     theirs |= MASKS if masks.attention_in(other) else set()
-    for index in sorted(set(stretch.steps[side]) & set(own_operations(clue, side)) - clue.folded_norms(side)):
+    for index in sorted(
+        {*stretch.steps[side], *stretch.steps_on_weights(side)}
+        & set(own_operations(clue, side)) - clue.folded_norms(side)
+    ):
         kind = side.run.kind_at(index)
         is_spelt_out = bool(PARTS.get(kind.family, frozenset()) & called) and len(other.computations) > 1
         is_plain = kind.is_arithmetic or kind.family in PRODUCTS | REARRANGES | IN_ANY_FORMULA
-        if not (is_plain or is_spelt_out or kind.family in theirs):
+        if not (is_plain or is_spelt_out or kind.family in theirs or changes_nothing(side, index)):
             return index
     return None
 
@@ -60,7 +97,7 @@ def without_effect(stretch: Stretch) -> Picks | None:
             map(side.run.is_activation, side.lone_starts)
         ):
             readers = filter(side.run.is_computation, side.run.readers_of(side.value))
-            if (index := next((each for each in readers if _changes_nothing(side, each)), None)) is not None:
+            if (index := next((each for each in readers if changes_nothing(side, each)), None)) is not None:
                 return Picks({side: index}, ChangesNothing(side, index))
     return None
 
@@ -90,6 +127,7 @@ def without_the_weight(stretch: Stretch, side: Side, index: int) -> Picks:
         return picks
     alike = [each for each in steps if _sort_of(other, each) == _sort_of(side, index) == "product"]
     spelt_out = [each for each in steps if each < picks.operations.get(other, steps[-1] + 1)]
+    spelt_out = [each for each in spelt_out if other.run.kind_at(each).family not in REARRANGES]
     if alike or (spelt_out and (side.run.kind_at(index).family in NORMS or picks.lacking is None)):
         return Picks({side: index, other: (alike or spelt_out)[-1]})
     return picks
@@ -98,49 +136,3 @@ def without_the_weight(stretch: Stretch, side: Side, index: int) -> Picks:
 def _sort_of(side: Side, index: int) -> str:
     family = side.run.kind_at(index).family
     return "product" if family in PRODUCTS else family
-
-
-def first_step(stretch: Stretch, side: Side) -> int | None:
-    """All before it is known to agree."""
-    steps, other = stretch.likelier_steps(side), stretch.clue.other(side)
-    theirs = {other.run.kind_at(i).family for i in stretch.steps[other] if not _changes_nothing(other, i)}
-    computing = [index for index in steps if not _only_moves(side, index, theirs)]
-    # A factor would have shown among the constants.
-    telling = [index for index in computing if not _is_a_scaling(side, index) and not _changes_nothing(side, index)]
-    if telling and _begins_an_attention(side, telling[0]):
-        return _around_the_product(stretch, side, steps, telling[0])
-    return next(iter(telling or computing or steps or side.computations), None)
-
-
-def _begins_an_attention(side: Side, index: int) -> bool:
-    operands = side.recording.reads_at(index)[-2:]
-    is_bare = side.run.kind_at(index).family in MATRIX_PRODUCTS and all(map(side.run.is_activation, operands))
-    return is_bare and (found := masks.attention_in(side)) is not None and found.position > index
-
-
-def _around_the_product(stretch: Stretch, side: Side, steps: list[int], product: int) -> int:
-    """Little can be wrong with a product of right operands. Likelier are their moves, and a mask that is unchecked."""
-    here, there = masks.attention_in(side), masks.attention_in(stretch.clue.other(side))
-    assert here is not None
-    moves = [index for index in steps if index < product and side.run.kind_at(index).family in REARRANGES]
-    is_masked = side.run.kind_at(here.position).family not in ("softmax", "exp") and here.position in steps
-    is_checked = there is not None and here.visible is not None and here.visible == there.visible
-    return moves[0] if moves else here.position if is_masked and not is_checked else product
-
-
-def _only_moves(side: Side, index: int, theirs: set[str]) -> bool:
-    """A move does tell if the other side moves things in the same way and to another end, or if it serves a cache."""
-    family, recording = side.run.kind_at(index).family, side.recording
-    operands = [value for value in recording.reads_at(index) if value >= 0 and side.run.is_activation(value)]
-    is_carrying = any(recording.producers[value] <= side.end_of_earlier_calls for value in operands)
-    is_a_layer = family in LOOKUPS and not side.run.is_activation(recording.reads_at(index)[0])
-    return family in REARRANGES - SCATTERS and not (family in theirs or is_carrying or is_a_layer)
-
-
-def _is_a_scaling(side: Side, index: int) -> bool:
-    return side.run.kind_at(index).family in ("mul", "div") and len(side.recording.reads_at(index)) == 1
-
-
-def _changes_nothing(side: Side, index: int) -> bool:
-    operands = {side.run.hashes[value] for value in side.recording.reads_at(index) if value >= 0}
-    return side.run.hashes[side.recording.first_values[index]] in operands

@@ -6,6 +6,11 @@ from samebits.analysis.causes.clue import Clue, Side
 from samebits.analysis.causes.suspects.precedents import unprecedented
 from samebits.analysis.causes.suspects.sides import own_operations
 from samebits.analysis.causes.suspects.witnesses import witnessed
+from samebits.analysis.match.batching import is_positional
+from samebits.numerics import is_rounding
+from samebits.operators import REARRANGES
+
+_MOST_ASIDE = 32  # operations; a loop only repeats them
 
 
 class Stretch:
@@ -23,7 +28,25 @@ class Stretch:
         steps = [index for index in steps if index not in self.cleared[side]] or steps
         steps = [index for index in steps if not _only_counts(side, index)] or steps
         # The last of several calls does all that the others do, and takes up what they left.
-        return [index for index in steps if index > side.end_of_earlier_calls] or steps
+        last = [index for index in steps if index > side.end_of_earlier_calls]
+        return self._state_updates(side, steps) or last or steps
+
+    def _state_updates(self, side: Side, steps: list[int]) -> list[int]:
+        """In a recurrence whose first output agrees: the lines that only the later outputs depend on."""
+        match = self.clue.difference.match
+        gaps = match.measure.row_gaps if match else None
+        if gaps is None or len(side.pieces) < 2 or not is_rounding(gaps[0], self.clue.unit):
+            return []
+        known = side.lines_of(side.behind(side.pieces[:1]))
+        found = [index for index in steps if side.lines_of([index]).isdisjoint(known)]
+        return found if any(side.run.kind_at(index).family not in REARRANGES for index in found) else []
+
+    def steps_on_weights(self, side: Side) -> list[int]:
+        """What it computes from weights on the side, such as a resized table, and is not known to be right."""
+        run, aside = side.run, side.real_operations.difference(side.main_path, self.cleared[side])
+        values = {index: side.recording.first_values[index] for index in sorted(aside) if run.is_computation(index)}
+        found = [i for i, value in values.items() if side.is_from_tensors(value) and not is_positional(run, value)]
+        return found[:_MOST_ASIDE]
 
     def likelier_steps(self, side: Side) -> list[int]:
         """Those that neither the other run nor an earlier layer has in the same form, where there are any."""

@@ -58,7 +58,8 @@ def witnessed(clue: Clue) -> Witnessed:
             # An operation is not cleared by one of its outputs, and the last one is known to be wrong.
             is_all = len(side.recording.values_at(makers[0])) == 1 and side.value not in own.values
             exact += (own.values if is_all else operands) if is_exact else ()
-            scaled += operands if alike else ()
+            is_bare = is_all and side.run.kind_at(makers[0]).family in ("mm", "bmm")  # so the factor is not its own
+            scaled += (own.values if is_bare else operands) if alike else ()
         found.right[side], found.right_but_for_a_factor[side] = side.behind(exact), side.behind(exact + scaled)
     here, there = (_series(side, side.pieces) for side in clue.sides)
     if len(here) == len(there) == 1 and here[0].is_like(there[0], precision):
