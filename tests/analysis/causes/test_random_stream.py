@@ -2,8 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cause_cases import before, case, near_miss
-from pairs import compare, data, is_at_culprit
+from pairs import compare, data, is_at_culprit, record_sides
 from torch import nn
+
+import samebits
 
 
 @case("random-stream", "seed is")
@@ -45,13 +47,60 @@ def test_random_numbers_that_are_overwritten(b):
     return layer(before()).detach()
 
 
-@pytest.mark.parametrize("module", [torch, torch.random])
-def test_the_line_that_seeds_again_is_named_under_either_spelling(tmp_path, module):
+SETTERS = {
+    "manual_seed": lambda own, start: torch.manual_seed(5),  # culprit
+    "random.manual_seed": lambda own, start: torch.random.manual_seed(5),  # culprit
+    "set_rng_state": lambda own, start: torch.set_rng_state(start),  # culprit
+    "default set_state": lambda own, start: torch.default_generator.set_state(start),  # culprit
+    "own set_state": lambda own, start: own.set_state(start),  # culprit
+    "own manual_seed": lambda own, start: own.manual_seed(5),  # culprit
+}
+
+
+@pytest.mark.parametrize("name", SETTERS)
+def test_the_line_that_sets_a_generator_again_is_named(tmp_path, name):
+    own = torch.Generator() if name.startswith("own") else None
+
     def program(b):
-        torch.manual_seed(0)
+        start = (own or torch.default_generator).manual_seed(0).get_state()
+        draws = []
+        for step in range(4):
+            if b and step == 2:
+                SETTERS[name](own, start)
+            draws.append(torch.randn(40, 96, generator=own))
+        return torch.cat(draws)
+
+    paths = record_sides(tmp_path, program)
+    for report in (samebits.diff(*paths), samebits.diff(*paths[::-1])):
+        first = report.findings[0]
+        assert (first.cause, is_at_culprit(first), first.is_certain) == ("random-stream", True, True), report
+        assert ("the seed to 5" if "seed" in name else "the generator's state") in first.evidence
+
+
+def forked():
+    with torch.random.fork_rng():
+        torch.manual_seed(7)
+        torch.rand(3)
+
+
+def restored():
+    state = torch.get_rng_state()
+    torch.manual_seed(7)
+    torch.set_rng_state(state)
+
+
+def with_its_own_generator():
+    torch.rand(3, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("harmless", [forked, restored, with_its_own_generator])
+def test_a_generator_that_is_put_back_does_not_take_the_blame_for_an_extra_draw(tmp_path, harmless):
+    def program(b):
         first = torch.randn(40, 96)
         if b:
-            module.manual_seed(5)  # culprit
+            harmless()
+            torch.rand(5)  # culprit
         return first + torch.randn(40, 96)
 
-    assert is_at_culprit(compare(tmp_path, program).findings[0])
+    report = compare(tmp_path, program)
+    assert is_at_culprit(report.findings[0]), report

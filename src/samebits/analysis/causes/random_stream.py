@@ -1,7 +1,8 @@
 """Other random numbers."""
 
 import enum
-from itertools import takewhile
+from itertools import chain, takewhile
+from operator import eq, ne
 
 from samebits.analysis.causes.clue import Clue, Side
 from samebits.analysis.causes.diagnosis import At, Diagnosis, Pointer, Reason
@@ -45,7 +46,7 @@ class ExtraDraw(Reason, tag="random-stream"):
 
 class Reseeded(Reason, tag="random-stream"):
     side: Side
-    seed: Argument
+    seed: Argument  # None if only the place in the stream changes
 
 
 def diagnose(clue: Clue) -> Diagnosis | None:
@@ -92,16 +93,24 @@ def _why(clue: Clue, here: Details, there: Details) -> Why | None:
 
 
 def _extra_draw(clue: Clue, draw_a: int, draw_b: int) -> At | None:
-    """The first draw on a line that only one side runs, if the generators were in step until then."""
+    """A draw that only one side makes, from the state that the other has where their common draws first part."""
     earlier = [[i for i in side.run.draws if i <= last] for side, last in zip(clue.sides, (draw_a, draw_b))]
-    for pair in zip(*earlier):
-        here, there = (side.recording[index].details or {} for side, index in zip(clue.sides, pair))
-        if here["generator"] != there["generator"]:
-            return None
-        lone = [(side, i) for side, i, own in zip(clue.sides, pair, clue.matching.sides) if own.partners[i] < 0]
-        if len(lone) == 1:
-            return lone[0]
+    partners = clue.matching.side_a.partners
+    common = ((index, partners[index]) for index in earlier[0] if partners[index] >= 0)
+    pairs = chain(common, [(draw_a, draw_b)])
+    parted = next((pair for pair in pairs if ne(*_states(clue, pair))), None)
+    if parted is None:
+        return None
+    of_the_other = _states(clue, parted)[::-1]
+    for side, draws, own, end, state in zip(clue.sides, earlier, clue.matching.sides, parted, of_the_other):
+        for index in reversed(draws):  # an earlier one from the same state was undone, as by `fork_rng`
+            if index < end and own.partners[index] < 0 and _detail(side, index, "generator") == state:
+                return side, index
     return None
+
+
+def _states(clue: Clue, draws: tuple[int, int]) -> list[Argument]:
+    return [_detail(side, index, "generator") for side, index in zip(clue.sides, draws)]
 
 
 def _too_large_for_one_gpu(clue: Clue) -> OtherMultiprocessors | None:
@@ -150,20 +159,54 @@ def last_draws_in_step(clue: Clue) -> tuple[Side, Side] | None:
     return in_step[-1] if in_step else None
 
 
-def _seedings(side: Side, until: int) -> list[int]:
-    """The draws that were the first after a call of `manual_seed`."""
-    own = (i for i in side.run.draws if i <= until and side.run.rank_at(i) == side.run.rank_at(until))
-    return [i for i in own if "seeded_at" in (side.recording[i].details or ())]
+def _stream(side: Side, last: int) -> list[int]:
+    """The draws up to this one that its rank took from a device's default generator, or else from the program's own."""
+
+    def source(index: int) -> tuple[object, ...]:
+        devices = [side.recording.layout_of(value).device for value in side.recording.values_at(index)[:1]]
+        return side.run.rank_at(index), *devices, side.recording[index].arguments.get("generator") is None
+
+    own = source(last)
+    return [index for index in side.run.draws if index <= last and source(index) == own]
+
+
+def _detail(side: Side, index: int, key: str) -> Argument:
+    return (side.recording[index].details or {}).get(key)
+
+
+def _since_in_step(clue: Clue, draw_a: int, draw_b: int) -> tuple[list[int], list[int]] | None:
+    """Each side's draws after the last that both began in one state. None if they never did."""
+    here, there = _stream(clue.a, draw_a), _stream(clue.b, draw_b)
+    places = {index: place for place, index in enumerate(there[:-1])}
+    seeds = _detail(clue.a, draw_a, "seed"), _detail(clue.b, draw_b, "seed")  # others belong to other generators
+    for place in reversed(range(len(here) - 1)):
+        index, partner = here[place], clue.matching.side_a.partners[here[place]]
+        is_comparable = partner in places and _detail(clue.a, index, "seed") in seeds
+        if is_comparable and eq(*_states(clue, (index, partner))):
+            return here[place + 1 :], there[places[partner] + 1 :]
+    return None
+
+
+def _seedings(side: Side, draws: list[int], other: Side, others: list[int]) -> list[int]:
+    """Those that were the first after a line set their generator, unless it was then put back in step."""
+    states, seed = {_detail(other, index, "generator") for index in others}, _detail(side, draws[-1], "seed")
+    astray = takewhile(lambda index: _detail(side, index, "generator") not in states, reversed(draws))
+    return [i for i in astray if _detail(side, i, "seeded_at") is not None and _detail(side, i, "seed") == seed]
 
 
 def _reseeding(clue: Clue, draw_a: int, draw_b: int) -> Diagnosis | None:
-    """Both runs began alike, and one of them seeded again where the other did not."""
+    """Both runs began alike, and one of them set its generator again where the other did not."""
     if any(side.recording.is_format_1 for side in clue.sides) or clue.matching.resumption is not None:
         return None
-    seedings = _seedings(clue.a, draw_a), _seedings(clue.b, draw_b)
-    if len(seedings[0]) == len(seedings[1]) or not all(seedings):
+    if (since := _since_in_step(clue, draw_a, draw_b)) is None:
         return None
-    side = clue.a if len(seedings[0]) > len(seedings[1]) else clue.b
-    index = max(seedings, key=len)[min(map(len, seedings))]
-    reason = Reseeded(side, (side.recording[index].details or {}).get("seed"))
-    return Diagnosis(reason, clue.excess, Pointer((side, index), site=side.site_in(index, "seeded_at")))
+    seedings = _seedings(clue.a, since[0], clue.b, since[1]), _seedings(clue.b, since[1], clue.a, since[0])
+    if len(seedings[0]) == len(seedings[1]):
+        return None
+    position = len(seedings[1]) > len(seedings[0])
+    side, index = clue.sides[position], seedings[position][0]  # the latest, which overrides the others
+    seed, other_seed = (_detail(each, draws[-1], "seed") for each, draws in zip(clue.sides, since))
+    reason = Reseeded(side, None if seed == other_seed else _detail(side, index, "seed"))
+    # A state that is restored may have gone astray at one of the side's earlier draws.
+    is_certain = seed != other_seed or index == since[position][0]
+    return Diagnosis(reason, clue.excess, Pointer((side, index), None, is_certain, side.site_in(index, "seeded_at")))

@@ -144,12 +144,13 @@ def _other_multiprocessors(reason: random_stream.OtherMultiprocessors, clue: Clu
 
 @explain.register
 def _reseeded(reason: random_stream.Reseeded, clue: Clue) -> Words:
+    change = "the generator's state" if reason.seed is None else f"the seed to {reason.seed}"
     text = (
-        f"On {reason.side.label} this line sets the seed to {reason.seed} in the middle of the run, where "
+        f"On {reason.side.label} this line sets {change} in the middle of the run, where "
         f"{clue.other(reason.side).label} does not. Every later draw differs, as at {place(clue.a.site)}."
     )
     advice = "Give this code a `torch.Generator` of its own, or put it under `torch.random.fork_rng()`."
-    return Words("The generator is seeded again", text, advice)
+    return Words(f"The generator is {'set' if reason.seed is None else 'seeded'} again", text, advice)
 
 
 @explain.register
