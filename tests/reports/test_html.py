@@ -129,7 +129,8 @@ def test_every_pass_of_a_blamed_line_says_so_and_the_chart_has_steps(opened, tmp
     assert first.cause == "unstable" and len(on_the_line) > 30
     assert all(f"inding 1: {first.title}" in text for text in on_the_line)
     assert any("inherited from earlier rounding" in text for text in details(page)[:5])
-    assert page.locator("#chart .step").all_text_contents()[-1] == "25" and report.growth.steps == 30
+    labels = list(map(int, page.locator("#chart .step").all_text_contents()))
+    assert labels == list(range(0, 30, labels[1])) and report.growth.steps == 30
 
 
 def test_two_implementations_stand_side_by_side(opened, two_implementations):
