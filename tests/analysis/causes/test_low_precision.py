@@ -1,7 +1,8 @@
+import pytest
 import torch
 import torch.nn.functional as F
 from cause_cases import after, before, case, near_miss
-from pairs import data, only_if, other_kernel
+from pairs import compare, data, is_at_culprit, only_if, other_kernel
 
 
 @case("low-precision", "bfloat16")
@@ -17,6 +18,33 @@ def test_weights_through_half(b, fixed):
     weight = data(96, 80, scale=0.1)
     weight = weight.to(torch.float16 if b and not fixed else torch.float32).float()  # culprit
     return before() @ weight
+
+
+def _partly_overwritten(x):
+    x[3, 4] = 1.0
+    return x
+
+
+@pytest.mark.parametrize("part", [lambda x: x[:10], lambda x: x[:, :48], _partly_overwritten])
+def test_a_cast_of_what_has_no_fingerprint_of_its_own_is_sized_by_its_type(tmp_path, part):
+    def program(b):
+        x = part(before())
+        return after(x.half().float() if b else x)  # culprit
+
+    report = compare(tmp_path, program, noise=True)
+    (finding,) = (each for each in report.findings if each.cause != "rounding")
+    assert (finding.cause, is_at_culprit(finding), finding.share > 0.9) == ("low-precision", True, True), report
+    assert "up to a relative 5e-4" in finding.evidence and "could not be measured" not in finding.evidence
+
+
+def test_a_fault_after_the_cast_of_a_slice_still_comes_first(tmp_path):
+    def program(b):
+        x = before()[:10]
+        x = x.half().float() if b else x
+        return after(F.leaky_relu(x, 0.2 if b else 0.1))  # culprit
+
+    first = compare(tmp_path, program).findings[0]
+    assert (first.cause, is_at_culprit(first)) == ("arguments", True)
 
 
 @case("low-precision", "reproduces")

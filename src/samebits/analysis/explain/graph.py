@@ -244,12 +244,19 @@ class Graph:
         error = max(error, max(units) / 2) if difference.way is Way.IN_ANY_ORDER else error
         if difference.gap > GROSS * difference.magnitude and vanishing_side(self.a, self.b, difference):
             error = difference.gap / difference.magnitude
+        if difference.state is State.UNMEASURED:  # as after a cast of a slice, so the types must give the estimate
+            error = max(error, self._coarsest_unit(span) / 2)
         attribute(difference, inputs + hidden, None, {}, error)
         node = self._add(difference, inputs + hidden, shared_unit(*units), is_ordinary=False)
         if self._hidden.extra_draw is None and difference.cause:
             draws = self.a.draws_among(span.operations_a), self.b.draws_among(span.operations_b)
             self._hidden.extra_draw = node if bool(draws[0]) != bool(draws[1]) else None
         return node
+
+    def _coarsest_unit(self, span: Span) -> float:
+        sides = (self.a, span.operations_a), (self.b, span.operations_b)
+        units = (run.unit_of(value) for run, indices in sides for i in indices for value in run.recording.values_at(i))
+        return max(units, default=0.0)
 
     def _stretch_error(self, span: Span, inputs: list[Input], unit: float) -> float:
         """What rounding may add on the way. Kernels for 16-bit types work in float32, and round once each."""

@@ -2,7 +2,9 @@
 
 from samebits.analysis.causes import low_precision, out_of_range, skipped_step, tf32, type_limit, wrong_kernel
 from samebits.analysis.causes.clue import Clue
+from samebits.analysis.measure import State
 from samebits.numerics.own_errors import ignores_tf32_flags
+from samebits.recording.dtypes import element_type
 from samebits.reports.explanations import evidence
 from samebits.reports.explanations.evidence import inputs, outputs, own_errors, sentences
 from samebits.reports.explanations.words import Words, explain
@@ -45,7 +47,10 @@ def _other_type(reason: low_precision.OtherType, clue: Clue) -> Words:
     if "int" in reason.dtype:
         advice = "Convert to float32 before this step on both sides, or leave this layer out of the quantisation."
     title = f"{reason.dtype} against {reason.wide_dtype} in {narrow.run.kind_at(reason.index).short_name}"
-    return Words(title, sentences(text, own_errors(clue), outputs(clue)), advice)
+    effect = outputs(clue)
+    if clue.difference.state is State.UNMEASURED and (unit := element_type(reason.dtype).unit):
+        effect = f"Each rounding to {reason.dtype} moves a value in its range by up to a relative {figure(unit)}."
+    return Words(title, sentences(text, own_errors(clue), effect), advice)
 
 
 @explain.register
