@@ -4,7 +4,7 @@ import time
 import pytest
 import torch
 import torch.nn.functional as F
-from pairs import compare, data, is_at_culprit, only_if, other_kernel
+from pairs import compare, data, is_at_culprit, only_if, other_kernel, record_sides
 from support import cli, write_script
 from torch import nn
 
@@ -277,3 +277,32 @@ def test_positions_that_start_anew_in_each_batch_count_only_if_a_result_changes(
     report = compare(tmp_path, program)
     faults = [is_at_culprit(finding) for finding in report.findings if finding.cause != "rounding"]
     assert (report.verdict, faults) == (("diverged", [True]) if is_used_as_a_value else ("rounding", [])), report
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.AdamW])
+def test_an_optimizer_that_skips_a_layer_is_matched_parameter_by_parameter(tmp_path, optimizer):
+    def program(b):
+        model, x = nn.Sequential(*(nn.Linear(16, 16) for _ in range(3))), data(8, 16)
+        steps = optimizer(model.parameters(), 1e-3)
+        model[1].requires_grad_(not b)
+        for _ in range(3):
+            steps.zero_grad()
+            model(x).square().mean().backward()
+            steps.step()  # culprit
+        return model(x).detach()
+
+    paths = record_sides(tmp_path, program)
+    for report in (samebits.diff(*paths), samebits.diff(*paths[::-1])):
+        # Tensors of two different layers would be about 1.4 apart.
+        assert report.verdict == "diverged" and max(point.distance for point in report.points) < 0.5, report
+        assert is_at_culprit(report.first_difference.site), report
+
+
+def test_equal_weights_that_are_applied_in_another_order_are_not_the_first_difference(tmp_path):
+    def program(b):
+        layers, x = [nn.Linear(16, 16) for _ in range(3)], data(8, 16)
+        for number in (0, 2, 1) if b else (0, 1, 2):
+            x = layers[number](x).tanh()  # culprit
+        return x.detach()
+
+    assert is_at_culprit(compare(tmp_path, program).first_difference.site)

@@ -33,8 +33,15 @@ def point_of(graph: Graph, difference: Difference) -> Point:
 
 
 def first_point(graph: Graph, differences: Sequence[Difference]) -> Point:
-    """Values that differ only in type are passed over if there is more to show."""
-    return point_of(graph, next((each for each in differences if each.relative), differences[0]))
+    """Passes over values that differ only in type, and those that are only used in place of one another."""
+    telling = (each for each in differences if each.relative and not _is_mixed_up(graph, each))
+    return point_of(graph, next(telling, differences[0]))
+
+
+def _is_mixed_up(graph: Graph, difference: Difference) -> bool:
+    """Each of the two values has a twin of its own, so nothing differs where they were made."""
+    links = graph.matching.side_a.links[difference.value_a], graph.matching.side_b.links[difference.value_b]
+    return links[0] != links[1] and all(link >= 0 and graph.node_of_link(link) < 0 for link in links)
 
 
 def points(graph: Graph, findings: Sequence[Blamed]) -> list[Point]:

@@ -2,11 +2,13 @@
 
 import bisect
 from collections.abc import Hashable
+from functools import cached_property
 
 from samebits.analysis.arguments import changed_arguments
 from samebits.analysis.match import tokens
 from samebits.analysis.match.in_order import pairs_in_order
 from samebits.analysis.match.matching import Matching
+from samebits.analysis.match.updates import SEVERAL, parameters_served
 from samebits.analysis.trace import places
 from samebits.analysis.trace.trace import Trace
 from samebits.recording.records import INPUT
@@ -108,6 +110,18 @@ class _Pairing:
             return next(namesakes, calls[0])
         return calls[0] if calls else -1
 
+    def _for_the_same_parameter(self, calls: list[int], index: int) -> list[int]:
+        """An optimizer skips parameters without a gradient, so its next update may be another parameter's."""
+        a, b = self.a, self.b
+        root = self._served[0].get(index, SEVERAL) if calls else SEVERAL
+        if root not in a.parameters or b.parameters.get(twin := self._twin(root)) != a.parameters[root]:
+            return calls
+        return [partner for partner in calls if self._served[1].get(partner, SEVERAL) in (twin, SEVERAL)]
+
+    @cached_property
+    def _served(self) -> tuple[dict[int, int], dict[int, int]]:
+        return parameters_served(self.a), parameters_served(self.b)
+
     def _is_at_the_edge(self, index: int) -> bool:
         return self.a.kind_at(index).is_result or not self.a.recording.reads_at(index)
 
@@ -122,6 +136,7 @@ class _Pairing:
         free = [
             partner for partner in calls[start : start + _LOOK_AHEAD] if partner < high and self.partners_b[partner] < 0
         ]
+        free = self._for_the_same_parameter(free, index)
         if self._skipped[0] or self._skipped[1]:  # state that is lost leaves one side's optimizer with fewer steps
             is_update = self.a.recording.first_values[index] in self.a.weights
             free = [each for each in free if (self.b.recording.first_values[each] in self.b.weights) == is_update]

@@ -193,6 +193,12 @@ def _other_path(reason: code_path.OtherPath, clue: Clue) -> Words:
             f"A part of this gradient is missing on {idle[0]}: look for `detach`, `no_grad`, `item`, or "
             "`autograd.grad` without `create_graph=True`."
         )
+    again = [side.label for side in clue.sides if any(map(side.run.is_recomputed, side.indices))]
+    if len(again) == 1 and all(side.site.backward for side in clue.sides):
+        advice = (
+            f"Activation checkpointing runs this code again on {again[0]}, and it must do what it did the first time: "
+            "look for a variable that has changed since, such as a loop's variable in a closure."
+        )
     drawing = [side.label for side in clue.sides if side.run.draws_among(side.indices)]
     if len(drawing) == 1:
         eval_mode = "if that is stochastic depth or augmentation, call `model.eval()`"
