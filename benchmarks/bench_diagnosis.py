@@ -23,7 +23,7 @@ from faults import FAULTS, pattern
 from torch import nn
 
 import samebits
-from samebits.experiments.variations import OLD_CPU
+from samebits.machine.cpus import OLD_CPU
 
 
 @functools.cache

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from samebits.experiments.variations import OLD_CPU
+from samebits.machine.cpus import OLD_CPU
 
 # Tensors of 600 elements get full-size fingerprints. An extra operation on one side forces the general alignment.
 LOOP = """

@@ -20,7 +20,7 @@ from pathlib import Path
 from ports import HELD_OUT, TUNING
 
 import samebits
-from samebits.experiments.variations import OLD_CPU
+from samebits.machine.cpus import OLD_CPU
 from samebits.reports.document import report_document
 
 MOST_NOISE = 1e-5  # a correct form is this near the reference

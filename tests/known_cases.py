@@ -18,12 +18,11 @@ import functools
 import os
 import re
 import runpy
-import socket
 import sys
 from pathlib import Path
 
 import pytest
-from support import CASES, EXAMPLES, OLD_CPU, python
+from support import CASES, EXAMPLES, OLD_CPU, python, torchrun
 
 import samebits
 
@@ -37,12 +36,6 @@ FOLDERS = "other_code", "public_reports", "all_clear", "ranks", "inside", "cause
 
 def listed(value):
     return value if isinstance(value, list) else [value]
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def cases_in(*folders):
@@ -75,13 +68,9 @@ class Case:
         paths = [folder / (name if "ranks" in side else f"{name}.bits") for name, side in zip("ab", self.sides)]
         for side, script, path in zip(self.sides, self.scripts, paths):
             environment = (OLD_CPU if side.get("old_cpu") else {}) | side.get("env", {})
-            launcher = []
-            if "ranks" in side:
-                environment |= {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-                launcher = ["-m", "torch.distributed.run", "--nproc-per-node", side["ranks"]]
-                launcher += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+            launch = functools.partial(torchrun, side["ranks"]) if "ranks" in side else python
             words = ["-m", "samebits", "record", "-o", path, *side.get("options", []), script, *side["args"]]
-            done = python(*launcher, *words, env=environment, cwd=folder)
+            done = launch(*words, env=environment, cwd=folder)
             assert done.returncode == side.get("exit", 0), done.stderr
         return paths
 

@@ -1,6 +1,7 @@
 """Helpers for tests that run real processes."""
 
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -28,6 +29,19 @@ def python(*words, env=None, timeout=300, **options):
 
 def cli(*words, **options):
     return python("-m", "samebits", *words, **options)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(ranks, *words, env=None, **options):
+    """Like `python`, in that many ranks over loopback."""
+    launcher = "--nproc-per-node", ranks, "--master-addr", "127.0.0.1", "--master-port", free_port()
+    loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+    return python("-m", "torch.distributed.run", *launcher, *words, env=loopback | (env or {}), **options)
 
 
 def write_script(folder, source, name="program.py"):

@@ -1,12 +1,10 @@
 """Real DistributedDataParallel jobs under torchrun, over gloo on loopback."""
 
 import json
-import os
 import shutil
-import socket
 
 import pytest
-from support import cli, culprit_lines, python, write_script
+from support import cli, culprit_lines, torchrun, write_script
 
 import samebits
 
@@ -46,12 +44,7 @@ def job(tmp_path_factory):
     def recorded(ranks, fault):
         output = folder / f"{fault}{ranks}"
         if not output.exists():
-            with socket.socket() as probe:
-                probe.bind(("127.0.0.1", 0))
-                port = probe.getsockname()[1]
-            launcher = ["-m", "torch.distributed.run", "--nproc-per-node", ranks, "--master-addr", "127.0.0.1"]
-            recorder = ["--master-port", port, "-m", "samebits", "record", "-o", output, script, fault]
-            done = python(*launcher, *recorder, env={"GLOO_SOCKET_IFNAME": "lo"} if os.path.exists("/proc") else {})
+            done = torchrun(ranks, "-m", "samebits", "record", "-o", output, script, fault)
             assert done.returncode == 0, done.stderr
         return output
 

@@ -1,13 +1,10 @@
 """Correct programs move, cast and hand over memory from `empty`. Only a use of its values is a read."""
 
-import os
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
+from support import torchrun
 
 from samebits.recording.reader import read_recording
 from samebits.recording.records import SOURCES, UNINITIALISED, WATCH
@@ -50,13 +47,9 @@ def test_an_unwritten_input_of_an_extension_is_a_read(recorded):
 
 @pytest.mark.slow
 def test_sharded_programs_keep_their_dataflow_through_collectives(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     record = ["-m", "samebits", "record", "-o", tmp_path / "job", Path(__file__).with_name("sharded_program.py")]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "SAMEBITS_DEBUG": "1"}
-    subprocess.run([sys.executable, *launcher, *record], env=environment, check=True, timeout=300)
+    done = torchrun(2, *record, env={"SAMEBITS_DEBUG": "1"})
+    assert done.returncode == 0, done.stderr
     for rank in range(2):
         recording = read_recording(tmp_path / "job" / f"rank{rank}.bits")
         assert not recording.unseen and not SOURCES & set(recording.names)

@@ -1,24 +1,12 @@
 import json
+import shutil
 
 import pytest
-from support import cli, culprit_lines, write_script
+from support import CASES, cli, culprit_lines
 
 import samebits
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]  # each starts several processes
-
-PROGRAM = """
-    import sys, torch
-    torch.manual_seed(0)
-    torch.set_float32_matmul_precision("high")
-    device = sys.argv[1]
-    far, near = ((torch.rand(256, 256) + offset).to(device) for offset in (1500, 0))
-    turn = torch.linalg.qr(torch.rand(256, 256).double())[0]
-    truth = (far + near).cpu().double() @ turn
-    small = near @ turn.float().to(device)
-    large = far @ turn.float().to(device)  # culprit
-    print("miss:", ((small + large).cpu() - truth).square().mean().sqrt().item())
-"""
 
 
 @pytest.fixture
@@ -27,7 +15,7 @@ def script(tmp_path):
 
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("needs a GPU with TF32")
-    return write_script(tmp_path, PROGRAM)
+    return shutil.copy(CASES / "other_code" / "squared_error.py", tmp_path)
 
 
 def miss(*words):

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from samebits.experiments.candidates import usage_in
 from samebits.experiments.trials import Setup
+from samebits.machine.cpus import OLD_CPU
 from samebits.recording.reader import Recording
 
 CURRENT_GPU = "h100"
-OLD_CPU = {"ATEN_CPU_CAPABILITY": "default", "MKL_CBWR": "COMPATIBLE", "ONEDNN_MAX_CPU_ISA": "SSE41"}
 _OLDEST = {
     "x86_64": OLD_CPU,
     "aarch64": {"ATEN_CPU_CAPABILITY": "default", "ONEDNN_MAX_CPU_ISA": "ASIMD", "OPENBLAS_CORETYPE": "ARMV8"},

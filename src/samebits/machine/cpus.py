@@ -5,6 +5,9 @@ from collections.abc import Mapping
 
 from samebits.recording.records import Facts
 
+# Makes any x86 machine compute as an old one.
+OLD_CPU = {"ATEN_CPU_CAPABILITY": "default", "MKL_CBWR": "COMPATIBLE", "ONEDNN_MAX_CPU_ISA": "SSE41"}
+
 # The features by which PyTorch, MKL, oneDNN and OpenBLAS choose kernels.
 _FEATURES = {
     "x86_64": re.compile(r"sse4_2|avx2?|fma|avx_vnni|avx512(f|bw|dq|vl|_vnni|_bf16|_fp16)|amx_(bf16|int8|fp16)"),

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from samebits.machine.cpus import best_capability
+from samebits.machine.cpus import OLD_CPU, best_capability
 from samebits.machine.difference import (
     RECORD_BOTH,
     MachineDifference,
@@ -16,7 +16,7 @@ from samebits.machine.difference import (
 from samebits.machine.gpus import UNNAMED, Gpu, gpus_in
 from samebits.recording.records import Facts
 
-_OLD_CPU = rerun_with("both", ATEN_CPU_CAPABILITY="default", MKL_CBWR="COMPATIBLE", ONEDNN_MAX_CPU_ISA="SSE41")
+_OLD_CPU = rerun_with("both", **OLD_CPU)
 
 
 def gpu_differences(a: Facts, b: Facts) -> Iterator[MachineDifference]:

@@ -1,13 +1,12 @@
 """Unmodified programs, from raw input to text or boxes, in strict exact mode."""
 
 import shutil
-import socket
 import subprocess
 import sys
 
 import pytest
 import torch
-from support import OLD_CPU, ROOT, cli, python, write_script
+from support import OLD_CPU, ROOT, cli, free_port, python, write_script
 
 FOLDER = ROOT / "tests" / "arithmetic" / "exact" / "programs" / "pipelines"
 NEW = {"OMP_NUM_THREADS": "2"}
@@ -55,8 +54,7 @@ def test_detr_with_its_image_processor(tmp_path):
 def test_a_trainer_under_accelerate_launch(tmp_path):
     for package in ("transformers", "accelerate"):
         pytest.importorskip(package)
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
+    port = free_port()
     launch = "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2, "--main_process_port", port
     assert exact_lines(*launch, FOLDER / "fine_tune.py", tmp_path)[1].startswith("ranks: 2")
 
