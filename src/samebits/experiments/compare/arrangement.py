@@ -178,7 +178,11 @@ def _as_rows(shapes_a: _Shapes, shapes_b: _Shapes) -> Iterator[_Rows]:
     lengths_a, lengths_b = _common_axes(shapes_a), _common_axes(shapes_b)
     axes = [(i, j, n) for i, n in lengths_a.items() for j, m in lengths_b.items() if n == m]
     every_size = math.gcd(*map(math.prod, (*shapes_a, *shapes_b)))
-    widths = (width for width in sorted(_ends(shapes_a) | _ends(shapes_b)) if width > 1 and not every_size % width)
+    last = lengths_a.get(-1, 1), lengths_b.get(-1, 1)
+    ends = sorted(_ends(shapes_a) | _ends(shapes_b))
+    widths = (
+        n for n in ends if n > 1 and not every_size % n and _is_nested([end for end in ends if end <= max(n, *last)])
+    )
     axes[:0] = [(-1, -1, width) for width in itertools.islice(widths, _MOST_WIDTHS)][::-1]
     for i, j, width in dict.fromkeys(axes):
         theirs, own = (
@@ -201,6 +205,10 @@ def _as_rows(shapes_a: _Shapes, shapes_b: _Shapes) -> Iterator[_Rows]:
 def _ends(shapes: _Shapes) -> set[int]:
     """The numbers of elements that some last axes hold in every call."""
     return set.intersection(*({math.prod(shape[n:]) for n in range(1, len(shape))} for shape in shapes))
+
+
+def _is_nested(counts: Sequence[int]) -> bool:
+    return not any(outer % inner for inner, outer in itertools.pairwise(counts) if inner)
 
 
 def _common_axes(shapes: _Shapes) -> dict[int, int]:
@@ -236,8 +244,7 @@ def _permuted(places: Indices, other: Indices) -> Iterator[Indices]:
     places, shape = places.squeeze(), other.squeeze().shape
     orders = itertools.permutations(range(places.ndim)) if places.ndim <= _MOST_PERMUTED_AXES else ()
     for each in map(places.transpose, orders):
-        bounds = sorted({*np.cumprod(each.shape), *np.cumprod(shape)})
-        is_nested = not any(outer % inner for inner, outer in itertools.pairwise(bounds))
+        is_nested = _is_nested(sorted({*np.cumprod(each.shape), *np.cumprod(shape)}))
         if each.shape == shape or (is_nested and sorted(each.shape) != sorted(shape)):
             yield each
 

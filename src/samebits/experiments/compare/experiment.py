@@ -12,10 +12,11 @@ from samebits.analysis.causes.unknown import Unexplained
 from samebits.analysis.explain.findings import Blamed
 from samebits.analysis.pair import Analysis
 from samebits.analysis.report import Experiment, Obstacle
-from samebits.experiments.compare import across
+from samebits.experiments.compare.across import Pursuit
 from samebits.experiments.compare.effects import REAL_PART, Effects
 from samebits.experiments.compare.laboratory import Laboratory
 from samebits.experiments.compare.naming import blamed_for, is_about, operations_of
+from samebits.experiments.compare.surroundings import is_a_cut, surroundings
 from samebits.experiments.compare.suspects import Suspects, Trial, is_slight, line_of
 from samebits.experiments.compare.taps import Exchange
 from samebits.experiments.search import Search
@@ -39,13 +40,13 @@ class Experimenter:
         findings = [each for each in self._analysis.findings if each.is_fault_in_results][:_MOST_SUSPECTS]
         trials = self._planned(findings)
         exchange = functools.reduce(operator.or_, (t.everything for t in trials if isinstance(t, Trial)), Exchange())
-        surroundings = self._surroundings(findings[0], trials[0]) if findings else None
-        if surroundings or exchange:
-            self._effects.keep(surroundings or exchange)
-        if surroundings and not self._effects.is_noisy:
+        around = self._surroundings(findings[0], trials[0]) if findings else None
+        if around or exchange:
+            self._effects.keep(around or exchange)
+        if around and not self._effects.is_noisy:
             self._pursue(findings, trials[0] if isinstance(trials[0], Obstacle) else Obstacle.SHAPES)
             return
-        if surroundings and exchange:
+        if around and exchange:
             self._effects.keep(exchange)
         for blamed, trial in zip(findings, trials):
             self.outcomes.append((blamed, outcome := self._test(trial)))
@@ -62,12 +63,12 @@ class Experimenter:
         is_possible = isinstance(trial, Trial) or trial in _OF_ONE_PLACE
         if not is_across or not is_possible or graph.b.first_backward is not None or self._effects.is_noisy:
             return None
-        found = across.surroundings(graph, self._suspects.planner, blamed.clue.b.index, MOST_KEPT_BYTES)
-        return found if any(across.is_a_cut(graph, pair) for pair in found.routes) else None
+        found = surroundings(graph, self._suspects.planner, blamed.clue.b.index, MOST_KEPT_BYTES)
+        return found if any(is_a_cut(graph, pair) for pair in found.routes) else None
 
     def _pursue(self, findings: list[Blamed], obstacle: Obstacle) -> None:
         """Each experiment goes to the finding that it is about. One that confirms another place becomes a finding."""
-        for stretches, experiment in reversed(across.Pursuit(self._graph, self._effects).run()):
+        for stretches, experiment in reversed(Pursuit(self._graph, self._effects).run()):
             if not experiment.whole:  # nothing ran
                 obstacle = experiment.obstacle or obstacle
                 continue

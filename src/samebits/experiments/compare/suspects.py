@@ -7,7 +7,7 @@ from samebits.analysis.explain.differences import Difference
 from samebits.analysis.explain.findings import Blamed
 from samebits.analysis.pair import Analysis
 from samebits.analysis.report import Obstacle
-from samebits.experiments.compare.taps import Exchange, Pair, Planner
+from samebits.experiments.compare.taps import Exchange, Planner
 from samebits.numerics import is_rounding
 
 _MOST_CALLS = 2000  # of one line
@@ -27,10 +27,6 @@ class Trial:
     @property
     def everything(self) -> Exchange:
         return self.outputs | self.inputs
-
-    @property
-    def first(self) -> Pair:
-        return next(iter(self.outputs.routes))
 
 
 class Suspects:
