@@ -8,7 +8,7 @@ from samebits.analysis import measure
 from samebits.analysis.arguments import Changes, changed_arguments, is_option
 from samebits.analysis.explain.differences import Difference
 from samebits.analysis.match.folded import norm_after
-from samebits.analysis.match.matching import Matching
+from samebits.analysis.match.matching import Match, Matching
 from samebits.analysis.measure import State, Way
 from samebits.analysis.trace.ancestry import walk_back
 from samebits.analysis.trace.trace import Trace
@@ -112,8 +112,10 @@ class Side:
         *earlier, last = (self.recording.producers[value] for value in self.pieces)
         return max((index for index in earlier if self.lines_of([index]) == self.lines_of([last])), default=-1)
 
-    def behind(self, values: Iterable[int], passes: Callable[[int], bool] = lambda value: True) -> set[int]:
-        """Its operations that these values come from, by way of values that pass."""
+    def behind(
+        self, values: Iterable[int], passes: Callable[[int], bool] = lambda value: True, readers: Iterable[int] = ()
+    ) -> set[int]:
+        """Its operations that these values and the operands of `readers` come from, by way of values that pass."""
         inside, found = set(self.indices), set[int]()
 
         def goes_on(value: int) -> bool:
@@ -121,7 +123,7 @@ class Side:
             found.update([self.recording.producers[value]] if is_open else ())
             return is_open
 
-        walk_back(self.recording, values, goes_on)
+        walk_back(self.recording, values, goes_on, readers)
         return found
 
     @cached_property
@@ -227,6 +229,12 @@ class Clue:
 
     def other(self, side: Side) -> Side:
         return self.b if side is self.a else self.a
+
+    def reordering_at(self, side: Side, index: int) -> Match | None:
+        """The match of this operation's output, if that agrees only in any order."""
+        link = self.matching.sides[side is self.b].links[side.recording.first_values[index]]
+        match = self.matching.matches.get(link)
+        return match if match is not None and match.measure.way is Way.IN_ANY_ORDER else None
 
     def before_reordering(self, side: Side, among: Collection[int] | None = None) -> list[int]:
         """The operations behind inputs that agree only in another order, which may be the wrong one."""

@@ -9,6 +9,7 @@ from samebits.analysis.causes.clue import Clue, Side
 from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
 from samebits.analysis.causes.suspects import hints, sides, steps
 from samebits.analysis.causes.suspects.stretch import Stretch
+from samebits.numerics import CLEAR
 from samebits.operators import CONSTANT_ARGUMENTS, GELU_CONSTANTS
 from samebits.recording.fingerprint import HUGE
 
@@ -57,7 +58,7 @@ def diagnose(clue: Clue) -> Diagnosis | None:
         side: [each for each in _without_counterpart(own, others) if each.position not in stretch.right[side]]
         for side, own, others in ((clue.a, here, there), (clue.b, there, here))
     }
-    telling = {side: found for side, own in lone.items() if (found := [c for c in own if not _is_a_size(side, c)])}
+    telling = {side: found for side, own in lone.items() if (found := [c for c in own if _may_matter(clue, side, c)])}
     if not telling or not all(side.computations for side in clue.sides):
         return None
     if not all(lone.values()):
@@ -146,6 +147,12 @@ def _without_counterpart(own: list[Constant], others: list[Constant]) -> list[Co
 
 def _is_telling(constant: Constant) -> bool:
     return constant.name in ("scale", "correction") or abs(constant.value) not in _IN_ANY_FORMULA
+
+
+def _may_matter(clue: Clue, side: Side, constant: Constant) -> bool:
+    """A term that is added last moves the output by no more than itself."""
+    is_last_term = constant.position == side.index and side.kind.family in ("add", "sub")
+    return not _is_a_size(side, constant) and not (is_last_term and CLEAR * abs(constant.value) < clue.difference.gap)
 
 
 def _is_a_size(side: Side, constant: Constant) -> bool:

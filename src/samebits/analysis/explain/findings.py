@@ -1,7 +1,7 @@
 """Turns blame into suspects: one per cause and line, in order of effect on the results."""
 
 from array import array
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,7 +19,7 @@ from samebits.analysis.explain.reconvergence import OF_FORMULAS, lasting_causes
 from samebits.analysis.explain.results import Outcome, is_beyond
 from samebits.analysis.measure import State, Way
 from samebits.analysis.programs import is_same_program
-from samebits.numerics import GROSS, NOTICEABLE
+from samebits.numerics import CLEAR, GROSS, NOTICEABLE
 from samebits.recording.dtypes import FLOAT32_UNIT
 from samebits.recording.records import Site
 
@@ -106,7 +106,7 @@ class Findings:
         return sorted(groups.values(), key=lambda group: -group.total)
 
     def _of_causes(self, weights: dict[int, float], reaches_results: bool) -> list[Blamed]:
-        listing: dict[Hashable, Blamed] = {}
+        listing: list[Blamed] = []
         for group in self._grouped(Weighted.of(weights), by_cause=True)[:_MOST_FINDINGS]:
             node, nodes = self._clearest(group), group.nodes.tolist()
             clue = self._graph.clue_of(self._differences[node])
@@ -116,11 +116,9 @@ class Findings:
             path = self._path_to_the_results(node) if reaches_results and len(listing) < _MOST_FOLLOWED else []
             is_share_known = not self._is_outside and not any(each.is_guessed for each in path[1:])
             blamed = Blamed(clue, diagnosis, nodes, share, path, is_share_known and not diagnosis.is_despite_inputs)
-            # Rules may point at another operation than the one that they examined, so lines can meet again.
-            earlier = listing.setdefault(blamed.key, blamed)
-            if earlier is not blamed and earlier.share is not None and share is not None:
-                earlier.share += share
-        return _one_for_each_step(list(listing.values()))
+            listing.append(blamed)
+        # Rules may point at another operation than the one that they examined, so lines can meet again.
+        return _merged(_merged(listing, lambda each: each.key), _step_left_out)
 
     def _clearest(self, group: Weighted) -> int:
         """The first of the heavy ones, since later ones are muddied by what they inherit. A cast says least."""
@@ -178,16 +176,24 @@ class Findings:
         return self._of_rounding(Weighted.of(origins), None)
 
 
-def _one_for_each_step(listing: list[Blamed]) -> list[Blamed]:
-    """A step that one side leaves out shows at each line that wants its output. The earliest stands for them all."""
-    kept: dict[Hashable, Blamed] = {}
-    for blamed in sorted(listing, key=lambda each: each.nodes[0]):
-        at = blamed.diagnosis.pointer.at_other if blamed.clue.is_stretch else None
-        first = kept.setdefault((blamed.cause, at[0].label, at[1]) if at else blamed.key, blamed)
-        if first is not blamed and first.share is not None and blamed.share is not None:
-            first.share += blamed.share
-    remaining = set(map(id, kept.values()))
-    return [blamed for blamed in listing if id(blamed) in remaining]
+def _merged(listing: list[Blamed], key: Callable[[Blamed], Hashable]) -> list[Blamed]:
+    """Of those with one key, the earliest that is about as heavy as any stands for all, and takes their shares."""
+    groups: dict[Hashable, list[Blamed]] = {}
+    for blamed in listing:
+        groups.setdefault(key(blamed), []).append(blamed)
+    kept = []
+    for group in groups.values():
+        shares = [each.share or 0.0 for each in group]
+        heavy = (each for each, share in zip(group, shares) if share >= max(shares) / CLEAR)
+        kept.append(min(heavy, key=lambda each: min(each.nodes)))
+        kept[-1].share = kept[-1].share and sum(shares)
+    return kept
+
+
+def _step_left_out(blamed: Blamed) -> Hashable:
+    """One step of the other side shows at each line that wants its output."""
+    at = blamed.diagnosis.pointer.at_other if blamed.clue.is_stretch else None
+    return (blamed.cause, at[0].label, at[1]) if at else blamed.key
 
 
 def _rank(blamed: Blamed) -> tuple[bool, bool, int, float]:

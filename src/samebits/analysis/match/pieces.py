@@ -13,7 +13,7 @@ from samebits.analysis.match.batching import Batching
 from samebits.analysis.match.matching import Group, Matching
 from samebits.analysis.trace import places
 from samebits.analysis.trace.trace import Trace
-from samebits.operators import SIZED_BY_DATA
+from samebits.operators import MATRIX_PRODUCTS, SIZED_BY_DATA, kind_of
 
 Calls = tuple[list[int], list[int]]  # of one operation, in each run
 
@@ -69,7 +69,27 @@ def _tokens(matching: Matching) -> list[list[int]]:
     """By line where both runs have the line, since a module's lines may run unequally often. Otherwise by module."""
     by_line, by_module = (tokens.tokens(matching, place) for place in (places.own_line, places.module_or_line))
     shared = set(by_line[0]).intersection(by_line[1])
-    return [[own if own in shared else ~other for own, other in zip(*each)] for each in zip(by_line, by_module)]
+    found = [[own if own in shared else ~other for own, other in zip(*each)] for each in zip(by_line, by_module)]
+    # One line may apply several weights, as a recurrent layer does, and each as often as it likes.
+    names = [_weight_names(trace) for trace in (matching.a, matching.b)]
+    numbers, common = dict[tuple[int, str], int](), set(names[0].values()).intersection(names[1].values())
+    for own, of_layers in zip(found, names):
+        for index, name in of_layers.items():
+            if name in common:
+                own[index] = numbers.setdefault((own[index], name), len(found[0]) + len(found[1]) + len(numbers))
+    return found
+
+
+def _weight_names(trace: Trace) -> dict[int, str]:
+    """For each product that applies a parameter."""
+    recording, found = trace.recording, {}
+    for index in recording.indices_named(
+        *(name for name in recording.names if kind_of(name).family in MATRIX_PRODUCTS)
+    ):
+        weight = trace.origins[recording.reads_at(index)[-1]]
+        if name := trace.parameters.get(trace.weights.get(weight, weight)):
+            found[index] = name
+    return found
 
 
 def _batched(a: Trace, b: Trace, candidates: list[Calls], pieces: list[Piece]) -> Iterator[Calls]:

@@ -165,6 +165,9 @@ def _of_clue(hint: hints.Hint | None, clue: Clue) -> tuple[str, str | None]:
             return "The runs read other elements", f"{text} Slicing runs no operation, so look above this line too."
         case hints.NewestFirst(side):
             return "A cache is joined in another order", f"On {side.label}, the new part goes before the older ones."
+        case hints.SharedCache(side, write):
+            text = f"On {side.label}, {place(side.recording.site_at(write))} writes to this memory for several layers."
+            return "Layers share one cache", f"{text} `[cache] * n` makes a list of one cache."
         case hints.ChangesNothing(side, index):
             text = f"On {side.label}, {side.run.kind_at(index).short_name} gives back one of its operands unchanged."
             return "A step has no effect", text
@@ -173,6 +176,13 @@ def _of_clue(hint: hints.Hint | None, clue: Clue) -> tuple[str, str | None]:
             return "A softmax runs over another axis", text
         case hints.Scrambled(values):
             return "Elements are put in another order", _in_another_order(clue, "An operand", values)
+        case hints.OtherRows():
+            text = "The samples agree up to here, and stand in other rows of each run's batch."
+            return "Other rows of the batch are taken", f"{text} Check how it is filled, sorted and sliced."
+        case hints.RightElsewhere(side, index):
+            step = place(side.recording.site_at(index))
+            text = f"On {side.label}, {step} is right for another operand, and not for this line's output."
+            return "A layer's output is taken in another order", f"{text} Check how its weight is permuted and split."
         case hints.OtherCount((here, there)):
             text = f"The mean is of {here:,} values on {a.label}, and of {there:,} on {b.label}."
             return "Other numbers of values are averaged", f"{text} Padding or repeated samples may be among them."

@@ -9,20 +9,23 @@ from typing import NamedTuple
 
 from samebits.analysis.causes.clue import Clue, Side
 from samebits.analysis.causes.diagnosis import Pointer
-from samebits.analysis.causes.suspects import attention, hints, operands, orders, slices, steps
-from samebits.analysis.causes.suspects.first_step import are_operands_right, first_step
+from samebits.analysis.causes.suspects import attention, caches, hints, operands, orders, slices, steps
+from samebits.analysis.causes.suspects.first_step import are_operands_right, first_step, into_the_table
 from samebits.analysis.causes.suspects.sides import is_one_line, is_users, preferred
 from samebits.analysis.causes.suspects.stretch import Stretch
 from samebits.analysis.trace import places
 from samebits.recording.records import Site
 
 _FINDERS: tuple[Callable[[Stretch], hints.Picks | None], ...] = (
+    caches.shared_by_layers,
     operands.transposed_weight,
     operands.other_weight,
     attention.other_axis,
     attention.other_mask,
     slices.other_part,
-    orders.newest_first,
+    caches.newest_first,
+    orders.other_rows,
+    orders.reordered_layer,
     operands.other_start,
     steps.other_count,
     steps.other_scale,
@@ -53,8 +56,10 @@ def suspect_of(stretch: Stretch, picks: hints.Picks) -> Suspect:
     found = {side: picks.operations.get(side, first_step(stretch, side)) for side in clue.sides}
     named = {side: index for side, index in found.items() if index is not None}
     if not named:
-        return Suspect(_among_copies(clue))
+        return Suspect(_among_copies(clue), hint)
     side = preferred(named)
+    if not picks.operations or isinstance(hint, hints.OtherWeight):
+        named[side] = into_the_table(stretch, side, named[side])
     other = clue.other(side)
     is_certain = is_one_line(side) and not clue.before_reordering(side) and (is_one_line(other) or not is_users(other))
     # What one side leaves out could have stood anywhere between the lines that it has.

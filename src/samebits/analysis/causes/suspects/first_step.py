@@ -22,8 +22,6 @@ def first_step(stretch: Stretch, side: Side) -> int | None:
     computing = [index for index in steps if not _only_moves(side, index, theirs)]
     # A factor would have shown among the constants.
     telling = [index for index in computing if not is_a_scaling(side, index) and not changes_nothing(side, index)]
-    if len(steps) == 1 and (aside := _aside(stretch, side, steps[0])) is not None:
-        return aside
     if telling and _begins_an_attention(side, telling[0]):
         return _around_the_product(stretch, side, steps, telling[0])
     return next(iter(telling or computing or steps or side.computations), None)
@@ -36,13 +34,17 @@ def are_operands_right(stretch: Stretch, side: Side) -> bool:
     return all(side.run.kind_at(index).family in REARRANGES or is_a_scaling(side, index) for index in before)
 
 
-def _aside(stretch: Stretch, side: Side, step: int) -> int | None:
-    """Both sides end by adding or multiplying in a table. The activations agree, so it is the table that does not."""
+def into_the_table(stretch: Stretch, side: Side, step: int) -> int:
+    """If this step only adds or multiplies in a table, it is the table that differs: the line to name made it."""
     other, family = stretch.clue.other(side), side.run.kind_at(step).family
-    is_alike = [other.run.kind_at(index).family for index in stretch.steps[other][-1:]] == [family]
+    if family not in ("add", "mul"):
+        return step
+    is_all = stretch.steps[side] == [step] and [other.run.kind_at(i).family for i in stretch.steps[other][-1:]] == [
+        family
+    ]
     aside = sorted(filter(side.run.is_computation, side.real_operations.difference(side.main_path)))
-    if family not in ("add", "mul") or not is_alike or not aside or side.masks:
-        return None
+    if not is_all or not aside or side.masks:
+        return step
     return next((index for index in aside if index not in stretch.cleared[side]), aside[-1])
 
 

@@ -39,6 +39,11 @@ class NewestFirst(Hint):
     side: Side
 
 
+class SharedCache(Hint):
+    side: Side
+    write: int  # the operation
+
+
 class ChangesNothing(Hint):
     """An operation that gives back its operand, where the other side does something."""
 
@@ -60,6 +65,17 @@ class Scrambled(Hint):
     """The same elements in the same shape, and in other places."""
 
     values: tuple[int, int]
+
+
+class OtherRows(Hint):
+    pass
+
+
+class RightElsewhere(Hint):
+    """A step that goes wrong for this layer's output, and not for another's."""
+
+    side: Side
+    index: int
 
 
 class OtherCount(Hint):

@@ -4,19 +4,20 @@ import itertools
 import operator
 
 from samebits.analysis.causes.clue import Clue, Side
-from samebits.analysis.causes.suspects.hints import NewestFirst, Picks, Scrambled
+from samebits.analysis.causes.suspects.hints import OtherRows, Picks, RightElsewhere, Scrambled
+from samebits.analysis.causes.suspects.precedents import is_right_elsewhere
 from samebits.analysis.causes.suspects.sides import preferred
 from samebits.analysis.causes.suspects.stretch import Stretch
 from samebits.analysis.match.matching import Match
 from samebits.analysis.measure import Way
-from samebits.operators import REARRANGES
+from samebits.operators import PRODUCTS, REARRANGES
 
 
 def scrambling(clue: Clue, cleared: frozenset[int] | set[int] = frozenset()) -> Picks | None:
     """Another layout has another shape, and permuted heads begin with a permuted weight. This is neither."""
     side = preferred(clue.sides)
     for index in sorted(clue.before_reordering(side, set(side.indices) - cleared)):
-        if (match := _reordering(clue, side, index)) is None:
+        if (match := clue.reordering_at(side, index)) is None:
             continue
         values = match.values_a[0], match.values_b[0]
         if _begins_here(clue, side, index) and _is_shaped_alike(clue, match):
@@ -25,27 +26,30 @@ def scrambling(clue: Clue, cleared: frozenset[int] | set[int] = frozenset()) -> 
     return None
 
 
-def newest_first(stretch: Stretch) -> Picks | None:
-    """A run that has all of a sequence at once has it in the order of time."""
-    for side in stretch.clue.sides:
-        makers = (side.recording.producers[v] for i in side.indices for v in side.recording.reads_at(i) if v >= 0)
-        for index in sorted(each for each in makers if side.run.kind_at(each).family == "cat"):
-            parts = [v for v in side.recording.reads_at(index) if v >= 0 and side.run.is_activation(v)]
-            are_older = [side.recording.producers[value] <= side.end_of_earlier_calls for value in parts]
-            if are_older != sorted(are_older, reverse=True):
-                return Picks({side: index}, NewestFirst(side))
-    return None
+def other_rows(stretch: Stretch) -> Picks | None:
+    """Samples that agree, wherever they stand in each run's batch, are then only picked out and put together."""
+    clue = stretch.clue
+    families = {side.run.kind_at(index).family for side in clue.sides for index in side.main_path}
+    is_by_rows = bool(clue.inputs) and all(source.way is Way.BY_ROWS for source in clue.inputs)
+    return Picks({}, OtherRows()) if is_by_rows and families <= REARRANGES and not clue.has_faulty_inputs else None
 
 
-def _reordering(clue: Clue, side: Side, index: int) -> Match | None:
-    match = clue.matching.matches.get(clue.matching.sides[side is clue.b].links[side.recording.first_values[index]])
-    return match if match is not None and match.measure.way is Way.IN_ANY_ORDER else None
+def reordered_layer(stretch: Stretch) -> Picks | None:
+    """The first step in doubt was right for another operand, so that it wants this one in another order."""
+    clue = stretch.clue
+    side = preferred(clue.sides)
+    run, recording, index = side.run, side.recording, next(iter(stretch.steps[side]), None)
+    operands = [v for v in recording.reads_at(index) if v >= 0 and run.is_activation(v)] if index is not None else []
+    if index is None or len(operands) != 1 or not is_right_elsewhere(side, index, stretch.steps[side]):
+        return None
+    layer = recording.producers[run.origins[operands[0]]]
+    return Picks({side: layer}, RightElsewhere(side, index)) if run.kind_at(layer).family in PRODUCTS else None
 
 
 def _begins_here(clue: Clue, side: Side, index: int) -> bool:
     takes_activations = any(value >= 0 and side.run.is_activation(value) for value in side.recording.reads_at(index))
     is_rearranged = side.run.kind_at(index).family in REARRANGES or not takes_activations
-    return is_rearranged and not any(_reordering(clue, side, i) for i in clue.before_reordering(side, {index}))
+    return is_rearranged and not any(clue.reordering_at(side, i) for i in clue.before_reordering(side, {index}))
 
 
 def _is_shaped_alike(clue: Clue, match: Match) -> bool:

@@ -3,10 +3,12 @@
 from collections.abc import Hashable
 
 from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.trace import places
 from samebits.numerics import is_rounding
 from samebits.recording.records import Argument
 
 _LOOK_BACK = 2000  # operations, which is many layers
+_JUST_BEFORE = 40
 
 
 def unprecedented(clue: Clue, side: Side) -> set[int]:
@@ -24,6 +26,23 @@ def unprecedented(clue: Clue, side: Side) -> set[int]:
         v for i in new.difference(side.main_path) if recording.site_at(i).frames in ran for v in recording.values_at(i)
     }
     return new | {index for index in side.main_path if aside.intersection(recording.reads_at(index))}
+
+
+def is_right_elsewhere(side: Side, index: int, doubted: list[int]) -> bool:
+    """Whether its line has just done the same to another activation, as to the queries, which is in no doubt."""
+    run, recording = side.run, side.recording
+
+    def formula(each: int) -> tuple[Hashable, int, list[int]]:
+        tables = [run.hashes[v] for v in recording.reads_at(each) if v >= 0 and not run.is_activation(v)]
+        return places.own_line(recording.site_at(each)), recording.name_numbers[each], tables
+
+    steps = [
+        each
+        for each in doubted
+        if places.own_line(recording.site_at(each)) == places.own_line(recording.site_at(index))
+    ]
+    earlier = [formula(each) for each in range(max(0, index - _JUST_BEFORE), index) if each not in side.indices]
+    return any(tables for *_, tables in map(formula, steps)) and all(formula(each) in earlier for each in steps)
 
 
 def _manner_of(side: Side, index: int) -> Hashable:

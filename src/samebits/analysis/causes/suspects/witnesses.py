@@ -49,18 +49,24 @@ def witnessed(clue: Clue) -> Witnessed:
         for side in clue.sides
     }
     for side in clue.sides:
-        exact, scaled = _going_into_matches(clue, side), list[int]()
+        # Operations whose outputs are right, and those of which only the operands are known to be.
+        exact, scaled = (_going_into_matches(clue, side), list[int]()), (list[int](), list[int]())
         for own in made[side]:
             alike = [each.largest for each in made[clue.other(side)] if own.is_like(each, precision)]
-            is_exact = any(math.isclose(own.largest, each, rel_tol=precision) for each in alike)
             makers = [side.recording.producers[value] for value in own.values]
-            operands = [value for index in makers for value in side.recording.reads_at(index)]
             # An operation is not cleared by one of its outputs, and the last one is known to be wrong.
             is_all = len(side.recording.values_at(makers[0])) == 1 and side.value not in own.values
-            exact += (own.values if is_all else operands) if is_exact else ()
-            is_bare = is_all and side.run.kind_at(makers[0]).family in ("mm", "bmm")  # so the factor is not its own
-            scaled += (own.values if is_bare else operands) if alike else ()
-        found.right[side], found.right_but_for_a_factor[side] = side.behind(exact), side.behind(exact + scaled)
+            is_bare = side.run.kind_at(makers[0]).family in ("mm", "bmm")  # so that a factor is not its own
+            if any(math.isclose(own.largest, each, rel_tol=precision) for each in alike):
+                exact[not is_all].extend(makers)
+            elif alike:
+                scaled[not (is_all and is_bare)].extend(makers)
+        found.right[side] = {*exact[0], *side.behind((), readers=exact[0] + exact[1])}
+        found.right_but_for_a_factor[side] = {
+            *found.right[side],
+            *scaled[0],
+            *side.behind((), readers=scaled[0] + scaled[1]),
+        }
     here, there = (_series(side, side.pieces) for side in clue.sides)
     if len(here) == len(there) == 1 and here[0].is_like(there[0], precision):
         factor = there[0].largest / here[0].largest
@@ -77,7 +83,8 @@ def _going_into_matches(clue: Clue, side: Side) -> list[int]:
         is_a_join = side.run.kind_at(index).family in MOVES_ONLY
         return is_a_join and any(match and agrees(match.measure, clue.unit) for match in found)
 
-    return [value for value in _made(side) if any(map(gives_an_agreeing_value, side.run.readers_of(value)))]
+    joined = (value for value in _made(side) if any(map(gives_an_agreeing_value, side.run.readers_of(value))))
+    return [side.recording.producers[value] for value in joined]
 
 
 def _made(side: Side) -> list[int]:
