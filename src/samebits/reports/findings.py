@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Sequence
 
 from samebits.analysis.causes import decision
-from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.clue import Clue
+from samebits.analysis.causes.side import Side
 from samebits.analysis.explain.differences import Difference
 from samebits.analysis.explain.findings import Blamed
 from samebits.analysis.explain.graph import Graph

@@ -2,8 +2,9 @@
 
 from samebits.analysis import measure
 from samebits.analysis.arguments import Changes, changed_arguments, is_option, relative_change
-from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.clue import Clue
 from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
+from samebits.analysis.causes.side import Side
 from samebits.analysis.measure import State
 from samebits.analysis.trace import views
 from samebits.numerics import DECISIVE, NOTICEABLE, is_rounding

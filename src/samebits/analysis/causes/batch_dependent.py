@@ -1,23 +1,18 @@
 """A sample's result depends on how the samples were grouped: on padding, on its neighbours, or on a batch's size."""
 
-import math
-
 from samebits.analysis.causes import masks, positions, suspects
-from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.clue import Clue
 from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
+from samebits.analysis.causes.mixers import mixers_of
+from samebits.analysis.causes.side import Side
 from samebits.analysis.causes.suspects import attention, sides
 from samebits.analysis.explain.growth import backward_passes
-from samebits.analysis.match.batching import Batching, is_positional
-from samebits.operators import COUNTERS, LOOKUPS, LOSSES, MATRIX_PRODUCTS, MIX_ROWS, MOVES_ONLY, PADS, REDUCTIONS
+from samebits.analysis.match.batching import Batching
+from samebits.operators import LOSSES, MOVES_ONLY, PADS, REDUCTIONS
 from samebits.recording.rows import row_count
 
 _AGREEING_ROW = 1e-3  # of the worst row's distance
 _BESIDE_POSITIONS = 0.9  # the claim of an attention whose positions differ too, in a way that should be harmless
-_WINDOWS = ("convolution", "avg_pool2d")
-
-
-class OtherPositions(Reason, tag="batch-dependent"):
-    pass
 
 
 class MeanOfMeans(Reason, tag="batch-dependent"):
@@ -73,10 +68,14 @@ def diagnose(clue: Clue) -> Diagnosis | None:
     if batching is None:
         return _other_samples(clue)
     if clue.difference.is_discrete:
-        return _positions(clue)
-    if clue.is_fault and not clue.has_faulty_inputs and (plain := _dropped_pieces(clue) or _positions(clue)):
+        return positions.other_positions(clue)
+    if (
+        clue.is_fault
+        and not clue.has_faulty_inputs
+        and (plain := _dropped_pieces(clue) or positions.other_positions(clue))
+    ):
         return plain
-    mixers = {side: found for side in clue.sides if (found := _mixers(side))}
+    mixers = {side: found for side in clue.sides if (found := mixers_of(side))}
     is_despite_positions = bool(mixers) and not clue.is_fault and positions.should_have_cancelled(clue, batching)
     if not mixers or not (clue.is_fault or is_despite_positions):
         return _picks_padding(clue, batching) if clue.is_fault and not clue.has_faulty_inputs else None
@@ -136,33 +135,11 @@ def _other_samples(clue: Clue) -> Diagnosis | None:
 
 def _chunked(clue: Clue, batching: Batching) -> Side | None:
     """The side that takes each sequence in several calls."""
-    lengths = (
-        dict(zip(clue.sides, map(max, batching.tokens.lengths))) if batching.has_sequences and batching.tokens else {}
-    )
-    side = min(lengths, key=lengths.__getitem__, default=None)
-    return side if side and lengths[side] < lengths[clue.other(side)] and len(side.pieces) > 1 else None
-
-
-def _positions(clue: Clue) -> Diagnosis | None:
-    counters = {
-        side: index for side in clue.sides for index in side.indices if side.run.kind_at(index).family in COUNTERS
-    }
-    are_positional = [is_positional(side.run, side.value) for side in clue.sides]
-    # Floats are positions only in the same code: it counts in floats, or has a table that turns positions into them.
-    is_counted = (
-        bool(counters) or any(are_positional)
-        if clue.difference.is_discrete
-        else all(are_positional) and sides.is_same_code(clue)
-    )
-    if not is_counted or any(source.is_discrete for source in clue.inputs):
+    if batching.tokens is None or not batching.has_sequences:
         return None
-    side = sides.preferred(side for side in clue.sides if side.indices)
-    at, at_other = (
-        (each, counters.get(each, min(each.indices, default=each.index))) for each in (side, clue.other(side))
-    )
-    # Rotary positions are relative, so that counting the padding may well be harmless.
-    is_looked_up = any(side.run.kind_at(index).family in LOOKUPS for index in side.run.readers_of(side.value))
-    return Diagnosis(OtherPositions(), 1.0, Pointer(at, at_other, is_looked_up), is_conditional=True)
+    lengths = dict(zip(clue.sides, map(max, batching.tokens.lengths)))
+    side = min(clue.sides, key=lengths.__getitem__)
+    return side if lengths[side] < lengths[clue.other(side)] and len(side.pieces) > 1 else None
 
 
 def _picks_padding(clue: Clue, batching: Batching) -> Diagnosis | None:
@@ -217,33 +194,3 @@ def _spares_some_rows(clue: Clue) -> bool:
     """A plain mistake in another implementation would spoil every sample."""
     gaps = clue.difference.match.measure.row_gaps if clue.difference.match else None
     return gaps is not None and bool(gaps.min() < _AGREEING_ROW * gaps.max())
-
-
-def _mixers(side: Side) -> list[int]:
-    in_this_pass = (i for i in side.computations if side.site.backward or not side.recording.site_at(i).backward)
-    found = [index for index in in_this_pass if _mixes_rows(side, index)]
-    # A window reaches the padding only at the edge, where zeros may be just what it expects.
-    return sorted(found, key=lambda index: side.run.kind_at(index).family in _WINDOWS)
-
-
-def _mixes_rows(side: Side, index: int) -> bool:
-    family, operation = side.run.kind_at(index).family, side.recording[index]
-    if all(map(side.run.is_discrete, side.recording.values_at(index))):
-        return False  # it counts lengths or positions
-    if family in REDUCTIONS and operation.reads:  # a norm reduces along each row
-        rank, dims = len(side.recording.layouts[operation.reads[0].layout].shape), operation.arguments.get("dim")
-        if rank == 1 and len(side.pieces) > 1 and len(side.layout.shape) == 1 < side.layout.size:
-            return False  # each call has one token
-        return rank < 2 or dims not in ([-1], [rank - 1], -1, rank - 1) or side.run.size_of(side.value) == 1
-    if family == "convolution" and len(operation.reads) > 1:
-        return math.prod(side.recording.layouts[operation.reads[1].layout].shape[2:]) > 1  # or it is a linear layer
-    if family in MATRIX_PRODUCTS and side.run.matrices_at(index):
-        return False  # a linear layer
-    if family in PADS:  # one that takes away as much as it adds shifts a sequence
-        amounts = operation.arguments.get("pad")
-        return (
-            isinstance(amounts, list)
-            and any(amounts)
-            and side.run.first_size(index) == side.run.sizes[operation.reads[0].layout]
-        )
-    return family in MIX_ROWS or family.removesuffix("_backward") in MIX_ROWS

@@ -1,8 +1,9 @@
 """The runs reach a value by other operations, and it differs."""
 
 from samebits.analysis.causes import suspects
-from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.clue import Clue
 from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
+from samebits.analysis.causes.side import Side
 from samebits.analysis.causes.suspects import hints
 from samebits.numerics import DECISIVE
 from samebits.operators import PARTS, PRODUCTS

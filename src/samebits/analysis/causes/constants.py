@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from samebits.analysis import measure
 from samebits.analysis.causes import code_path, suspects
-from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.clue import Clue
 from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
+from samebits.analysis.causes.side import Side
 from samebits.analysis.causes.suspects import hints, sides, steps
 from samebits.analysis.causes.suspects.stretch import Stretch
 from samebits.numerics import CLEAR

@@ -2,8 +2,9 @@
 
 import enum
 
-from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.clue import Clue
 from samebits.analysis.causes.diagnosis import At, Diagnosis, Pointer, Reason
+from samebits.analysis.causes.side import Side
 from samebits.analysis.causes.suspects import sides
 from samebits.analysis.trace import places
 from samebits.numerics import NOTICEABLE

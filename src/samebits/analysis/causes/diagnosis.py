@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from samebits.analysis.causes.clue import Side
+from samebits.analysis.causes.side import Side
 from samebits.recording.records import Site
 
 At = tuple[Side, int]  # one operation of one side

@@ -1,7 +1,8 @@
 """A resumed run starts some state afresh that the unbroken run has built up."""
 
-from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.clue import Clue
 from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
+from samebits.analysis.causes.side import Side
 from samebits.recording.records import INPUT
 
 

@@ -1,7 +1,8 @@
 """One side computes in a narrower type."""
 
-from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.clue import Clue
 from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
+from samebits.analysis.causes.side import Side
 from samebits.analysis.measure import State
 from samebits.numerics import DECISIVE, GROSS
 from samebits.numerics.own_errors import has_size_of_narrow_sums

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from samebits.analysis import measure
-from samebits.analysis.causes.clue import Side
+from samebits.analysis.causes.side import Side
 from samebits.operators import MASKS
 
 _LEAST_MASK_VALUE = 1e4

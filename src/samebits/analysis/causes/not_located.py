@@ -1,7 +1,8 @@
 """Too little of the runs could be matched here to say where they part."""
 
-from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.clue import Clue
 from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
+from samebits.analysis.causes.side import Side
 from samebits.analysis.causes.suspects.first_step import first_step
 from samebits.analysis.causes.suspects.sides import preferred
 from samebits.analysis.causes.suspects.stretch import Stretch

@@ -1,7 +1,8 @@
 """Overflow, underflow, flushed denormals, saturation, or a NaN born on one side."""
 
-from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.clue import Clue
 from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
+from samebits.analysis.causes.side import Side
 from samebits.analysis.measure import State, has_subnormals
 from samebits.numerics import CLEAR, GROSS, NOTICEABLE
 from samebits.recording.dtypes import element_type

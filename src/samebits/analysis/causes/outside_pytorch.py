@@ -1,7 +1,7 @@
 """What left PyTorch agrees, and what the program made of it does not."""
 
-from samebits.analysis.causes.clue import Side
 from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
+from samebits.analysis.causes.side import Side
 from samebits.analysis.explain.differences import Moved
 from samebits.recording.records import Site
 

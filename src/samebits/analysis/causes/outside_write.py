@@ -1,7 +1,8 @@
 """Native code wrote on one side only, or wrote something grossly different from equal inputs."""
 
-from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.clue import Clue
 from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
+from samebits.analysis.causes.side import Side
 from samebits.numerics import NOTICEABLE
 from samebits.recording.records import OUTSIDE_WRITE
 

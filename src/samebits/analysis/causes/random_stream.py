@@ -4,8 +4,9 @@ import enum
 from itertools import chain, takewhile
 from operator import eq, ne
 
-from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.clue import Clue
 from samebits.analysis.causes.diagnosis import At, Diagnosis, Pointer, Reason
+from samebits.analysis.causes.side import Side
 from samebits.machine.gpus import threads_of_a_draw
 from samebits.numerics import GROSS, NOTICEABLE
 from samebits.operators import FUSED_PRODUCTS

@@ -1,7 +1,8 @@
 """Activation checkpointing reruns a forward pass, and draws other random numbers or counts its batch again."""
 
-from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.clue import Clue
 from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
+from samebits.analysis.causes.side import Side
 
 
 class RecomputedDraw(Reason, tag="random-stream"):

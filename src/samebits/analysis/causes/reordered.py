@@ -1,7 +1,8 @@
 """One operator reads the same values in another order, where the order matters."""
 
-from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.clue import Clue
 from samebits.analysis.causes.diagnosis import At, Diagnosis, Pointer, Reason
+from samebits.analysis.causes.side import Side
 from samebits.analysis.causes.suspects import orders, sides
 from samebits.analysis.measure import Way
 from samebits.analysis.trace import views

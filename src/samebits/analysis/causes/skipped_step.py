@@ -1,8 +1,9 @@
 """GradScaler skipped an optimiser step on one side, since its scaled gradients overflowed."""
 
 from samebits.analysis import measure
-from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.clue import Clue
 from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
+from samebits.analysis.causes.side import Side
 from samebits.analysis.trace.trace import Trace
 from samebits.numerics import NOTICEABLE
 

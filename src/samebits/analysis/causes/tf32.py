@@ -1,7 +1,8 @@
 """Float32 tensors, TF32 arithmetic."""
 
-from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.clue import Clue
 from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
+from samebits.analysis.causes.side import Side
 from samebits.numerics import CLEAR, DECISIVE, NOTICEABLE
 from samebits.numerics.own_errors import TF32_ERRORS, has_size_of_tf32
 from samebits.operators import FUSED_PRODUCTS, PRODUCTS

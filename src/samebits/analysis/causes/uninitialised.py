@@ -1,7 +1,8 @@
 """Memory was read that nothing had written."""
 
-from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.clue import Clue
 from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
+from samebits.analysis.causes.side import Side
 from samebits.numerics import DECISIVE, NOTICEABLE
 from samebits.recording.records import OUTSIDE_WRITE, UNINITIALISED
 

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 
-from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.clue import Clue
 from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
+from samebits.analysis.causes.side import Side
 from samebits.analysis.explain.differences import Difference, Moved
 from samebits.analysis.explain.vanishing import vanishing_side
 from samebits.numerics import DECISIVE

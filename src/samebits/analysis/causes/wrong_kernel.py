@@ -2,8 +2,9 @@
 
 import math
 
-from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.clue import Clue
 from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
+from samebits.analysis.causes.side import Side
 from samebits.analysis.measure import Way
 from samebits.analysis.trace.trace import Trace
 from samebits.numerics import CLEAR, GROSS

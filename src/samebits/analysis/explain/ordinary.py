@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samebits.analysis import measure
-from samebits.analysis.causes.clue import grade_at
+from samebits.analysis.causes.side import grade_at
 from samebits.analysis.explain.attribution import Operands, attribute_many, weight_as_a_term
 from samebits.analysis.explain.differences import Columns
 from samebits.analysis.explain.reconvergence import may_have_cancelled

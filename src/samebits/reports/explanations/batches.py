@@ -1,6 +1,6 @@
 """Results that depend on how the samples were grouped."""
 
-from samebits.analysis.causes import batch_dependent, gradient_scale
+from samebits.analysis.causes import batch_dependent, gradient_scale, positions
 from samebits.analysis.causes.clue import Clue
 from samebits.analysis.explain import outside
 from samebits.reports.explanations import evidence
@@ -15,7 +15,7 @@ def _among_batches(text: str, clue: Clue) -> str:
 
 
 @explain.register
-def _other_positions(reason: batch_dependent.OtherPositions, clue: Clue) -> Words:
+def _other_positions(reason: positions.OtherPositions, clue: Clue) -> Words:
     text = "The same token is given another position on each side."
     return Words(
         "Positions depend on the batch",

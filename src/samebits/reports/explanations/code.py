@@ -1,7 +1,8 @@
 """Other options, constants, orders and formulas."""
 
 from samebits.analysis.causes import arguments, code_path, constants, not_located, reordered
-from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.clue import Clue
+from samebits.analysis.causes.side import Side
 from samebits.analysis.causes.suspects import hints, sides
 from samebits.recording.records import COMPILED, OPTIMISED, SESSION, Argument
 from samebits.reports.explanations import evidence
@@ -186,8 +187,6 @@ def _of_clue(hint: hints.Hint | None, clue: Clue) -> tuple[str, str | None]:
         case hints.OtherCount((here, there)):
             text = f"The mean is of {here:,} values on {a.label}, and of {there:,} on {b.label}."
             return "Other numbers of values are averaged", f"{text} Padding or repeated samples may be among them."
-        case hints.NearlyAlike(relative):
-            return "The runs take other code paths", f"What these two lines work out differs by {relative:.2g}."
         case hints.OtherScale(factor):
             return "The outputs differ by a factor", f"The output on {b.label} is {factor:.6g} times that on {a.label}."
     return "The runs take other code paths", None

@@ -1,8 +1,9 @@
 """Data, parameters and state that differ, and memory that PyTorch did not fill."""
 
 from samebits.analysis.causes import data, lost_state, outside_write, uninitialised
-from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.clue import Clue
 from samebits.analysis.causes.data import Filling
+from samebits.analysis.causes.side import Side
 from samebits.machine.extensions import extension_problems
 from samebits.numerics import GROSS
 from samebits.reports.explanations import evidence

@@ -4,8 +4,9 @@ import collections
 
 import numpy as np
 
-from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.clue import Clue
 from samebits.analysis.causes.code_path import fused_operations
+from samebits.analysis.causes.side import Side
 from samebits.analysis.measure import State, Way
 from samebits.numerics import DECISIVE
 from samebits.recording.dtypes import FLOAT32_UNIT

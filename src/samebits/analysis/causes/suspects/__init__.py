@@ -7,8 +7,9 @@ Without a hint it names the first step that is left.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.clue import Clue
 from samebits.analysis.causes.diagnosis import Pointer
+from samebits.analysis.causes.side import Side
 from samebits.analysis.causes.suspects import attention, caches, hints, operands, orders, slices, steps
 from samebits.analysis.causes.suspects.first_step import are_operands_right, first_step, into_the_table
 from samebits.analysis.causes.suspects.sides import is_one_line, is_users, preferred
@@ -31,7 +32,6 @@ _FINDERS: tuple[Callable[[Stretch], hints.Picks | None], ...] = (
     steps.other_scale,
     steps.lone_function,
     steps.without_effect,
-    steps.nearly_alike,
     lambda stretch: orders.scrambling(stretch.clue, stretch.cleared[preferred(stretch.clue.sides)]),
     lambda stretch: attention.shared_mask(stretch.clue),
 )
@@ -61,20 +61,37 @@ def suspect_of(stretch: Stretch, picks: hints.Picks) -> Suspect:
     if not picks.operations or isinstance(hint, hints.OtherWeight):
         named[side] = into_the_table(stretch, side, named[side])
     other = clue.other(side)
-    is_certain = is_one_line(side) and not clue.before_reordering(side) and (is_one_line(other) or not is_users(other))
-    # What one side leaves out could have stood anywhere between the lines that it has.
-    is_left_out = isinstance(hint, hints.LoneFunction) or any(map(other.run.is_activation, other.lone_starts))
-    is_certain &= not (is_left_out and len(other.main_path) > len(side.main_path))
-    is_certain &= not steps.has_more_to_it(stretch, side) and not side.reads_a_slice
-    is_certain &= picks.lacking is not side
-    is_certain &= not isinstance(hint, hints.OtherStart)  # either the value is the wrong one, or the line that made it
-    is_certain |= isinstance(hint, hints.TransposedWeight)
-    is_certain |= isinstance(hint, hints.OtherMask) and are_operands_right(stretch, side)
-    is_certain |= isinstance(hint, hints.OtherWeight) and all(hint.names)
-    is_lacking = picks.lacking is side or (is_left_out and len(side.main_path) == 1 < len(other.main_path))
+    is_lacking = picks.lacking is side or (_may_lack_a_step(clue, side, hint) and len(side.main_path) == 1)
     site = _where_it_takes_over(side, named[side]) if is_lacking else None
     at_other = other, named.get(other, _last_step_before(other))
-    return Suspect(Pointer((side, named[side]), at_other, is_certain, site), hint)
+    return Suspect(Pointer((side, named[side]), at_other, _is_certain(stretch, side, picks), site), hint)
+
+
+def _is_certain(stretch: Stretch, side: Side, picks: hints.Picks) -> bool:
+    """By a hint that leaves no doubt, or because no other line could have done it."""
+    clue, other = stretch.clue, stretch.clue.other(side)
+    match picks.hint:
+        case hints.TransposedWeight():
+            return True
+        case hints.OtherWeight(names) if all(names):
+            return True
+        case hints.OtherMask() if are_operands_right(stretch, side):
+            return True
+        case hints.OtherStart():  # either the value is the wrong one, or the line that made it is wrong
+            return False
+    is_alone = is_one_line(side) and (is_one_line(other) or not is_users(other))
+    may_be_earlier = bool(clue.before_reordering(side)) or side.reads_a_slice
+    # What one side leaves out could have stood anywhere between the lines that it has.
+    may_be_missing = (
+        picks.lacking is side or _may_lack_a_step(clue, side, picks.hint) or steps.has_more_to_it(stretch, side)
+    )
+    return is_alone and not may_be_earlier and not may_be_missing
+
+
+def _may_lack_a_step(clue: Clue, side: Side, hint: hints.Hint | None) -> bool:
+    other = clue.other(side)
+    has_more = isinstance(hint, hints.LoneFunction) or any(map(other.run.is_activation, other.lone_starts))
+    return has_more and len(other.main_path) > len(side.main_path)
 
 
 def _among_copies(clue: Clue) -> Pointer:

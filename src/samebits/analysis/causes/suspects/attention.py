@@ -1,7 +1,8 @@
 """Hints inside an attention, of which a fused kernel shows nothing but the ends."""
 
 from samebits.analysis.causes import masks
-from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.clue import Clue
+from samebits.analysis.causes.side import Side
 from samebits.analysis.causes.suspects.hints import OtherAxis, OtherMask, Picks
 from samebits.analysis.causes.suspects.stretch import Stretch
 from samebits.analysis.trace import views

@@ -3,7 +3,7 @@
 import itertools
 
 from samebits.analysis.causes import masks
-from samebits.analysis.causes.clue import Side
+from samebits.analysis.causes.side import Side
 from samebits.analysis.causes.suspects.stretch import Stretch
 from samebits.operators import (
     FUSED_PRODUCTS,

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from samebits.analysis.causes.clue import Side
+from samebits.analysis.causes.side import Side
 
 
 class Hint(Struct):
@@ -80,10 +80,6 @@ class RightElsewhere(Hint):
 
 class OtherCount(Hint):
     counts: tuple[int, int]  # of the values that a mean is taken over
-
-
-class NearlyAlike(Hint):
-    relative: float
 
 
 class OtherScale(Hint):

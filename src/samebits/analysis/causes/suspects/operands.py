@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.clue import Clue
+from samebits.analysis.causes.side import Side
 from samebits.analysis.causes.suspects.hints import OtherStart, OtherWeight, Picks, TransposedWeight
 from samebits.analysis.causes.suspects.sides import preferred
 from samebits.analysis.causes.suspects.steps import without_the_weight

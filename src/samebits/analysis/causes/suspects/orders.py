@@ -3,7 +3,8 @@
 import itertools
 import operator
 
-from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.clue import Clue
+from samebits.analysis.causes.side import Side
 from samebits.analysis.causes.suspects.hints import OtherRows, Picks, RightElsewhere, Scrambled
 from samebits.analysis.causes.suspects.precedents import is_right_elsewhere
 from samebits.analysis.causes.suspects.sides import preferred

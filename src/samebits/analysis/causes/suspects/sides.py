@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.clue import Clue
+from samebits.analysis.causes.side import Side
 from samebits.analysis.trace import places
 
 

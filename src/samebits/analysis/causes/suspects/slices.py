@@ -2,7 +2,8 @@
 
 import itertools
 
-from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.clue import Clue
+from samebits.analysis.causes.side import Side
 from samebits.analysis.causes.suspects.hints import OtherPart, Picks
 from samebits.analysis.causes.suspects.stretch import Stretch
 from samebits.analysis.measure import Way

@@ -1,23 +1,17 @@
 """Hints from what each side does: a step that only one has, or has in another form."""
 
-import itertools
-
-from samebits.analysis import measure
 from samebits.analysis.causes import masks
-from samebits.analysis.causes.clue import Side
+from samebits.analysis.causes.side import Side
 from samebits.analysis.causes.suspects.first_step import changes_nothing, is_a_scaling
 from samebits.analysis.causes.suspects.hints import (
     ChangesNothing,
     LoneFunction,
-    NearlyAlike,
     OtherCount,
     OtherScale,
     Picks,
 )
 from samebits.analysis.causes.suspects.sides import own_operations, preferred
 from samebits.analysis.causes.suspects.stretch import Stretch
-from samebits.analysis.match.by_content import CLOSE
-from samebits.numerics import is_rounding
 from samebits.operators import (
     IN_ANY_FORMULA,
     MASKS,
@@ -48,18 +42,6 @@ def other_count(stretch: Stretch) -> Picks | None:
         means[side] = steps[-1]
         counts.append(side.run.sizes[side.recording[steps[-1]].reads[0].layout] // max(1, side.layout.size))
     return Picks(means, OtherCount((counts[0], counts[1]))) if counts[0] != counts[1] else None
-
-
-def nearly_alike(stretch: Stretch) -> Picks | None:
-    """Values that each side works out for its activations to be computed with, and that come close without agreeing."""
-    a, b = stretch.clue.sides
-    for index, partner in itertools.product(*map(stretch.steps_on_weights, (a, b))):
-        values = a.recording.first_values[index], b.recording.first_values[partner]
-        found = measure.distance(a.run, values[0], b.run, values[1])
-        relative = found.gap / found.magnitude if found and found.magnitude and not found.state else 0.0
-        if relative <= CLOSE and not is_rounding(relative, stretch.clue.unit):
-            return Picks({a: index, b: partner}, NearlyAlike(relative))
-    return None
 
 
 def lone_function(stretch: Stretch) -> Picks | None:

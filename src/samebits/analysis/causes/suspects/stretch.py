@@ -2,15 +2,14 @@
 
 from functools import cached_property
 
-from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.clue import Clue
+from samebits.analysis.causes.side import Side
 from samebits.analysis.causes.suspects.precedents import unprecedented
 from samebits.analysis.causes.suspects.sides import own_operations
 from samebits.analysis.causes.suspects.witnesses import witnessed
 from samebits.analysis.match.batching import is_positional
 from samebits.numerics import is_rounding
 from samebits.operators import REARRANGES
-
-_MOST_ASIDE = 32  # operations; a loop only repeats them
 
 
 class Stretch:
@@ -45,8 +44,7 @@ class Stretch:
         """What it computes from weights on the side, such as a resized table, and is not known to be right."""
         run, aside = side.run, side.real_operations.difference(side.main_path, self.cleared[side])
         values = {index: side.recording.first_values[index] for index in sorted(aside) if run.is_computation(index)}
-        found = [i for i, value in values.items() if side.is_from_tensors(value) and not is_positional(run, value)]
-        return found[:_MOST_ASIDE]
+        return [i for i, value in values.items() if side.is_from_tensors(value) and not is_positional(run, value)]
 
     def likelier_steps(self, side: Side) -> list[int]:
         """Those that neither the other run nor an earlier layer has in the same form, where there are any."""

@@ -11,7 +11,8 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from samebits.analysis import measure
-from samebits.analysis.causes.clue import Clue, Side
+from samebits.analysis.causes.clue import Clue
+from samebits.analysis.causes.side import Side
 from samebits.analysis.match.by_content import agrees
 from samebits.analysis.trace import places
 from samebits.numerics import CLEAR, tolerance_for
