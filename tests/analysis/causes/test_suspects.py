@@ -121,3 +121,60 @@ def test_a_mean_over_repeated_samples(tmp_path, fault):
         return (gathered if fault else gathered[:21]).mean()  # culprit: mean
 
     check(compare(tmp_path, program), fault, "Other numbers of values")
+
+
+@pytest.mark.parametrize("fault", [None, "shared"])
+def test_layers_that_share_a_cache(tmp_path, fault):
+    weights = [(data(3 * WIDTH, WIDTH, seed=n, scale=0.2), data(WIDTH, WIDTH, seed=5 + n, scale=0.2)) for n in (1, 2)]
+
+    def whole():
+        x = F.embedding(IDS, TABLE)
+        for fused, out in weights:
+            x = x + F.linear(F.scaled_dot_product_attention(*F.linear(x, fused).chunk(3, 1), is_causal=True), out)
+        return x
+
+    def step(x, positions, caches):
+        for (fused, out), cache in zip(weights, caches):
+            q, pair = (x @ fused.T).split([WIDTH, 2 * WIDTH], 1)
+            cache.index_copy_(0, positions, pair)
+            scores = q @ cache[:, :WIDTH].T / WIDTH**0.5  # culprit: shared
+            scores = scores.masked_fill(torch.arange(TOKENS) > positions[:, None], -torch.inf)
+            x = x + scores.softmax(1) @ cache[:, WIDTH:] @ out.T
+        return x
+
+    def cached():
+        caches = [torch.zeros(TOKENS, 2 * WIDTH) for _ in weights]
+        caches = caches[:1] * 2 if fault else caches
+        return torch.cat([step(TABLE[IDS[each]], each, caches) for each in torch.arange(TOKENS).split([8, 2, 2])])
+
+    check(compare(tmp_path, lambda b: cached() if b else whole(), noise=True), fault, "share one cache")
+
+
+@pytest.mark.parametrize("fault", [None, "stacked"])
+def test_weights_that_are_read_out_of_a_stack(tmp_path, fault):
+    weights = [data(WIDTH, WIDTH, seed=n, scale=0.3) for n in range(1, 8)]
+
+    def program(b):
+        x = F.embedding(IDS, TABLE)
+        if not b:
+            for weight in weights:
+                x = F.linear(x, weight).tanh()
+            return x
+        for number, weight in enumerate(torch.stack(weights)):
+            x = x @ (weight if fault and number == 1 else weight.T)  # culprit: stacked
+            x = x.tanh()
+        return x
+
+    report = compare(tmp_path, program, noise=True)
+    check(report, fault)
+    assert "not-located" not in {finding.cause for finding in report.findings}
+
+
+@pytest.mark.parametrize("fault", [None, "rows"])
+def test_results_that_are_not_put_back_in_order(tmp_path, fault):
+    def program(b):
+        order = torch.tensor([3, 0, 4, 1, 2, 5, 5] if b else range(6))
+        found = (data(6, WIDTH)[order] @ OUT).tanh() @ FUSED.T
+        return found[order[:6] if fault else order[:6].argsort()] if b else found  # culprit: rows
+
+    check(compare(tmp_path, program, noise=True), fault, "result is in another order")

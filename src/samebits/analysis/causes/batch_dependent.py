@@ -5,7 +5,7 @@ from samebits.analysis.causes.clue import Clue
 from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
 from samebits.analysis.causes.mixers import mixers_of
 from samebits.analysis.causes.side import Side
-from samebits.analysis.causes.suspects import attention, sides
+from samebits.analysis.causes.suspects import attention, hints, sides
 from samebits.analysis.explain.growth import backward_passes
 from samebits.analysis.match.batching import Batching
 from samebits.operators import LOSSES, MOVES_ONLY, PADS, REDUCTIONS
@@ -13,6 +13,7 @@ from samebits.recording.rows import row_count
 
 _AGREEING_ROW = 1e-3  # of the worst row's distance
 _BESIDE_POSITIONS = 0.9  # the claim of an attention whose positions differ too, in a way that should be harmless
+_OF_NO_BATCH = hints.SharedCache, hints.NewestFirst, hints.TransposedWeight, hints.OtherAxis, hints.RightElsewhere
 
 
 class MeanOfMeans(Reason, tag="batch-dependent"):
@@ -84,6 +85,9 @@ def diagnose(clue: Clue) -> Diagnosis | None:
         return None
     if not is_same_code and not batching.has_other_neighbours and not _spares_some_rows(clue):
         return None
+    suspect = None if is_same_code else suspects.likeliest(clue)
+    if suspect is not None and isinstance(suspect.hint, _OF_NO_BATCH):
+        return None
     side = sides.preferred(mixers)
     kind = side.run.kind_at(mixers[side][0])
     spare = dict(zip(clue.sides, batching.spare_rows))
@@ -99,20 +103,22 @@ def diagnose(clue: Clue) -> Diagnosis | None:
         reason = TakesInPadding(kind.short_name, padded, spare[padded])
     elif (chunked := _chunked(clue, batching)) is not None:
         reason = StartsAnew(kind.short_name, chunked)
-    pointer = _pointer(clue, side, mixers, is_same_code)
+    pointer = _pointer(clue, side, mixers, suspect)
     if is_despite_positions:
         return Diagnosis(reason, _BESIDE_POSITIONS, pointer._replace(is_certain=False), True, is_despite_inputs=True)
     return Diagnosis(reason, clue.excess, pointer, is_conditional=True)
 
 
-def _pointer(clue: Clue, side: Side, mixers: dict[Side, list[int]], is_same_code: bool) -> Pointer:
-    """Another implementation may have any mistake, so that hints come first there."""
+def _pointer(clue: Clue, side: Side, mixers: dict[Side, list[int]], suspect: suspects.Suspect | None) -> Pointer:
+    """Another implementation may have any mistake, so that its `suspect` comes first."""
     masking, first = attention.shared_mask(clue), mixers[side][0]
-    if not is_same_code and ((suspect := suspects.likeliest(clue)).hint or masks.attention_in(side)):
+    if suspect is not None and (suspect.hint or masks.attention_in(side)):
         return suspect.pointer
     named = {each: own[0] for each, own in mixers.items()} | (masking.operations if masking else {})
     # What a shift lets in at the start is often overwritten by the next line.
-    is_certain = is_same_code and len(side.lines_of(mixers[side])) == 1 and side.run.kind_at(first).family not in PADS
+    is_certain = (
+        suspect is None and len(side.lines_of(mixers[side])) == 1 and side.run.kind_at(first).family not in PADS
+    )
     is_certain &= not any(map(positions.has_unmatched_positions, clue.sides))
     other = clue.other(side)
     return Pointer((side, named[side]), (other, named[other]) if other in named else None, is_certain)

@@ -6,6 +6,7 @@ from samebits.analysis.causes.side import Side
 from samebits.analysis.causes.suspects import orders, sides
 from samebits.analysis.measure import Way
 from samebits.analysis.trace import views
+from samebits.operators import REARRANGES
 from samebits.recording.records import INPUT, Read
 
 
@@ -33,7 +34,10 @@ def diagnose(clue: Clue) -> Diagnosis | None:
             side = sides.preferred(clue.sides)
             is_weight = a.run.is_stored(values[0]) or b.run.is_stored(values[1])
             makers = {each: each.index for each in clue.sides}
-            if not is_weight and (scrambling := orders.scrambling(clue)):
+            if a.kind.is_result:  # which only shows what it is given
+                makers = {each: each.recording.producers[value] for each, value in zip(clue.sides, values)}
+                side = max(clue.sides, key=lambda each: each.run.kind_at(makers[each]).family in REARRANGES)
+            elif not is_weight and (scrambling := orders.scrambling(clue)):
                 makers = scrambling.operations
             pointer = Pointer((side, makers[side]), (clue.other(side), makers[clue.other(side)]), is_certain=False)
             return Diagnosis((ReorderedWeight if is_weight else ReorderedOperand)(values), clue.excess, pointer, True)

@@ -114,6 +114,9 @@ def _reordered(reason: reordered.ReorderedOperand, clue: Clue) -> Words:
             "samples. Move an axis with `transpose`, since `reshape` never does."
         )
         return Words("The input is laid out in another way", sentences(text, outputs(clue)), advice)
+    if clue.a.kind.is_result:
+        advice = "Compare how each side sorts, indexes or joins its outputs. A sort is undone by `order.argsort()`."
+        return Words("The result is in another order", sentences(text, outputs(clue)), advice)
     return Words(f"{clue.a.kind.short_name} reads {what}", sentences(text, outputs(clue)), advice)
 
 
