@@ -120,10 +120,13 @@ def _parameter(clue: Clue) -> Diagnosis | None:
 
 
 def _not_updated(clue: Clue) -> Diagnosis | None:
-    """The optimiser's line meets two different parameters, because one side passes over some."""
+    """An optimiser passes over a parameter: it keeps its first value, or the line meets another in its place."""
     firsts = [side.run.weights.get(side.value, side.value) for side in clue.sides]
     names = [side.parameter_of(first) for side, first in zip(clue.sides, firsts)]
-    if names[0] == names[1] or not all(name in side.run.parameters.values() for side in clue.sides for name in names):
+    is_left = [side.value == first for side, first in zip(clue.sides, firsts)].count(True) == 1
+    if names[0] == names[1] and not (is_left and clue.matching.resumption is None and clue.is_fault):
+        return None
+    if not all(name in side.run.parameters.values() for side in clue.sides for name in names):
         return None
     for side, name, value in zip(clue.sides, names, firsts):
         here, there = (
@@ -131,9 +134,9 @@ def _not_updated(clue: Clue) -> Diagnosis | None:
             for run in (clue.a.run, clue.b.run)
         )
         use = next(filter(side.run.is_computation, side.run.readers_of(value)), None)
-        if name and here != there and use is not None:
+        if name and here != there and use is not None and (names[0] != names[1] or 0 in (here, there)):
             pointer = Pointer((side, use), is_certain=False)
-            return Diagnosis(NotUpdated(name, (here, there)), clue.excess, pointer)
+            return Diagnosis(NotUpdated(name, (here, there)), clue.excess, pointer, is_symptom=True)
     return None
 
 

@@ -29,6 +29,7 @@ class Diagnosis(NamedTuple):
     pointer: Pointer = Pointer()
     is_conditional: bool = False  # it counts only if a result really changed
     is_despite_inputs: bool = False  # they differ widely, in a way that should not matter here
+    is_symptom: bool = False  # what led to it was not seen, and any other cause may be that
 
     @property
     def cause(self) -> str:

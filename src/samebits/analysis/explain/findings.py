@@ -185,7 +185,7 @@ def _merged(listing: list[Blamed], key: Callable[[Blamed], Hashable]) -> list[Bl
     for group in groups.values():
         shares = [each.share or 0.0 for each in group]
         heavy = (each for each, share in zip(group, shares) if share >= max(shares) / CLEAR)
-        kept.append(min(heavy, key=lambda each: min(each.nodes)))
+        kept.append(min(heavy, key=lambda each: (each.diagnosis.is_symptom, min(each.nodes))))
         kept[-1].share = kept[-1].share and sum(shares)
     return kept
 
@@ -199,7 +199,7 @@ def _step_left_out(blamed: Blamed) -> Hashable:
 def _rank(blamed: Blamed) -> tuple[bool, bool, int, float]:
     """A cause comes before any rounding, however small its part, and before one that a gross fault has muddied."""
     is_muddied = blamed.cause != "rounding" and blamed.clue.has_faulty_inputs and blamed.clue.input_distance > GROSS
-    doubt = -1 if blamed.diagnosis.is_despite_inputs else is_muddied
+    doubt = -1 if blamed.diagnosis.is_despite_inputs else 2 if is_muddied else blamed.diagnosis.is_symptom
     return blamed.cause == "rounding", blamed.cause == "outside-pytorch", doubt, -(blamed.share or 0.0)
 
 
