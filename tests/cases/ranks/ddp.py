@@ -1,7 +1,7 @@
-"""Trains a tagger alone or under DDP, on the same global batches: `ddp.py [mean|shard]`.
+"""Trains a tagger alone or under DDP, on the same global batches: `ddp.py [mean|shard|slice]`.
 
 `mean` averages each rank's own labels, of which the ranks have unequal numbers. `shard` gives all the first shard.
-Neither changes a run of one process.
+So does `slice`, which runs no operation to do it. None changes a run of one process.
 """
 
 import os
@@ -27,7 +27,9 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
 for batch, labels in zip(features[:3], tags[:3]):
     mine = torch.arange(0 if fault == "shard" else rank, len(batch), ranks)  # culprit: shard
     x, y = batch[mine], labels[mine]  # culprit: shard
-    logits = trained(x)
+    if fault == "slice":
+        x, y = batch[: len(batch) // ranks], labels[: len(batch) // ranks]
+    logits = trained(x)  # culprit: slice
     if fault == "mean":
         loss = F.cross_entropy(logits, y)  # culprit: mean
     else:

@@ -2,6 +2,7 @@
 
 from samebits.analysis import measure
 from samebits.analysis.arguments import Changes, changed_arguments, is_option, relative_change
+from samebits.analysis.causes.batch_dependent import other_samples
 from samebits.analysis.causes.clue import Clue
 from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
 from samebits.analysis.causes.side import Side
@@ -52,6 +53,8 @@ def diagnose(clue: Clue) -> Diagnosis | None:
         and is_as_many
         and (clue.difference.reads_other_values or is_reshaped)
     ):
+        if unequal := other_samples(clue):  # then the labels are of course another slice
+            return unequal
         pointer = Pointer(is_certain=not any(map(clue.before_reordering, clue.sides)))
         return Diagnosis(_transposition(clue) or OtherElements(), clue.excess, pointer, is_conditional=True)
     return None

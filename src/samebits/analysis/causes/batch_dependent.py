@@ -67,7 +67,7 @@ def diagnose(clue: Clue) -> Diagnosis | None:
     if clue.difference.is_guessed or clue.parameter:
         return None
     if batching is None:
-        return _other_samples(clue)
+        return other_samples(clue)
     if clue.difference.is_discrete:
         return positions.other_positions(clue)
     if (
@@ -124,7 +124,7 @@ def _pointer(clue: Clue, side: Side, mixers: dict[Side, list[int]], suspect: sus
     return Pointer((side, named[side]), (other, named[other]) if other in named else None, is_certain)
 
 
-def _other_samples(clue: Clue) -> Diagnosis | None:
+def other_samples(clue: Clue) -> Diagnosis | None:
     """One number sums up a batch, of which one side has only a part. The line to see is where the batch is formed."""
     if clue.family not in LOSSES | REDUCTIONS or not clue.is_fault or clue.has_faulty_inputs:
         return None

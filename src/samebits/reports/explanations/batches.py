@@ -90,7 +90,7 @@ def _other_context(reason: batch_dependent.OtherContext, clue: Clue) -> Words:
 def _other_samples(reason: batch_dependent.OtherSamples, clue: Clue) -> Words:
     text = (
         f"The samples that both sides have agree, but {reason.operation} at {place(clue.a.site)} takes in "
-        f"{counted(reason.rows, 'more sample')} on {reason.fuller.label}. The batches are formed here."
+        f"{counted(reason.rows, 'more sample')} on {reason.fuller.label}. The batches are formed here or just before."
     )
     advice = (
         "Check that the pieces or ranks cover each sample once: each rank needs its own shard, and none is dropped."
