@@ -8,6 +8,7 @@ purpose: each is written in another porter's style. They are correct as they sta
 
 TUNING = (
     *("gpt2", "llama", "bert", "t5", "vit", "resnet", "whisper", "mistral", "neox", "convnext", "swin", "wav2vec2"),
-    *("bloom", "mobilenet", "clip", "mixtral", "gemma2", "segformer", "bart", "mamba"),
+    *("bloom", "mobilenet", "clip", "mixtral", "gemma2", "segformer", "bart", "mamba", "falcon", "deberta", "dinov2"),
+    *("rwkv", "gptj", "mpnet", "cvt", "speech2text", "stablelm", "albert", "regnet", "hubert"),
 )
-HELD_OUT = "falcon", "deberta", "dinov2", "rwkv"
+HELD_OUT = "qwen3", "modernbert", "levit", "patchtst"

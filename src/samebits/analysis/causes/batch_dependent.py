@@ -52,6 +52,10 @@ class OtherSamples(Reason, tag="batch-dependent"):
     rows: int
 
 
+class ChangesBetweenPieces(Reason, tag="batch-dependent"):
+    side: Side
+
+
 class StartsAnew(Reason, tag="batch-dependent"):
     operation: str
     chunked: Side
@@ -79,7 +83,8 @@ def diagnose(clue: Clue) -> Diagnosis | None:
     mixers = {side: found for side in clue.sides if (found := mixers_of(side))}
     is_despite_positions = bool(mixers) and not clue.is_fault and positions.should_have_cancelled(clue, batching)
     if not mixers or not (clue.is_fault or is_despite_positions):
-        return _picks_padding(clue, batching) if clue.is_fault and not clue.has_faulty_inputs else None
+        is_own = clue.is_fault and not clue.has_faulty_inputs
+        return _picks_padding(clue, batching) or _changes_between_pieces(clue) if is_own else None
     is_same_code = sides.is_same_code(clue)
     if is_same_code and clue.is_stretch and _takes_another_path(clue) and len(mixers) < 2:
         return None
@@ -158,6 +163,20 @@ def _picks_padding(clue: Clue, batching: Batching) -> Diagnosis | None:
             if side.run.is_activation(read.value) and row_count(whole) in counts and row_count(part) < row_count(whole):
                 pointer = Pointer((side, side.index), is_certain=False)  # taking a slice is no operation
                 return Diagnosis(PicksPadding(side, read.value), clue.excess, pointer, is_conditional=True)
+    return None
+
+
+def _changes_between_pieces(clue: Clue) -> Diagnosis | None:
+    """One side applies one value to the whole batch. The other begins with it, and updates it after each piece."""
+    whole, split = sorted(clue.sides, key=lambda side: len(side.indices))
+    if not clue.is_split or len(whole.indices) != 1 or len(split.indices) < 2:
+        return None
+    operands = zip(*map(split.recording.reads_at, sorted(split.indices)))
+    for value, (first, second, *_) in zip(whole.recording.reads_at(whole.index), operands):
+        is_written_over = second >= 0 and first in split.recording.reads_at(split.recording.producers[second])
+        if min(value, first) >= 0 and is_written_over and whole.run.size_of(value) == split.run.size_of(first):
+            pointer = Pointer((split, split.recording.producers[second]), (whole, whole.index), is_certain=False)
+            return Diagnosis(ChangesBetweenPieces(split), clue.excess, pointer, is_conditional=True)
     return None
 
 

@@ -19,6 +19,7 @@ from samebits.recording.records import (
     LIBRARY_FOLDER,
     OUTSIDE_WRITE,
     WATCH,
+    Frame,
     Grade,
     Site,
 )
@@ -271,7 +272,7 @@ class Trace:
         return frozenset(
             number
             for number, site in enumerate(sites)
-            if not site.backward and number not in earlier and (site.module, site.frames) in inner_ends
+            if not site.backward and number not in earlier and (site.module, _within_backward(site)) in inner_ends
         )
 
     def _origins(self) -> "array[int]":
@@ -320,3 +321,8 @@ class Trace:
         is_leaf = np.diff(recording.first_values) > 0
         is_leaf[column(recording.producers)[is_used[:-1]]] = False
         return [index for index in np.flatnonzero(is_leaf).tolist() if not self.kind_at(index).is_result]
+
+
+def _within_backward(site: Site) -> tuple[Frame, ...]:
+    """Without the `backward` of a program's own autograd function, and its callers."""
+    return tuple(itertools.takewhile(lambda frame: frame.function.rpartition(".")[2] != "backward", site.frames))

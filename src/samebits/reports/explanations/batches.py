@@ -99,6 +99,15 @@ def _other_samples(reason: batch_dependent.OtherSamples, clue: Clue) -> Words:
 
 
 @explain.register
+def _changes_between_pieces(reason: batch_dependent.ChangesBetweenPieces, clue: Clue) -> Words:
+    text = (
+        f"On {reason.side.label} it is updated after each piece, so later pieces get another at {place(clue.a.site)}."
+    )
+    advice = "Update running averages and weights once for the whole batch, after its last piece."
+    return Words("A value changes between the pieces of a batch", _among_batches(text, clue), advice)
+
+
+@explain.register
 def _starts_anew(reason: batch_dependent.StartsAnew, clue: Clue) -> Words:
     text = (
         f"{reason.chunked.label} takes each sequence in chunks, and this line needs what came before in the sequence."

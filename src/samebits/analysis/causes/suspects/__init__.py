@@ -77,7 +77,7 @@ def _is_certain(stretch: Stretch, side: Side, picks: hints.Picks) -> bool:
             return True
         case hints.OtherMask() if are_operands_right(stretch, side):
             return True
-        case hints.OtherStart():  # either the value is the wrong one, or the line that made it is wrong
+        case hints.OtherStart() | hints.ChangesNothing():  # the fault may lie where the operand was made
             return False
     is_alone = is_one_line(side) and (is_one_line(other) or not is_users(other))
     may_be_earlier = bool(clue.before_reordering(side)) or side.reads_a_slice
