@@ -54,7 +54,7 @@ def installed():
 
         found += sorted(f"thread {thread.name}, which later recordings count" for thread in threads_out_of_reach())
         owners += [(torch.Tensor, name) for name in TENSOR_METHODS] + [(torch.autograd, "backward")]
-        owners += [(torch, "set_rng_state"), (torch.Generator, "set_state")]
+        owners += [(torch, "set_rng_state")]
         found += ["a wrapper round modules"] * hasattr(torch.nn.Module.__call__, "__wrapped__")
         found += ["a dispatch mode"] * torch._C._len_torch_dispatch_stack()
         if torch._C._dispatch_has_kernel_for_dispatch_key("aten::matmul", "AutogradCPU"):

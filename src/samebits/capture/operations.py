@@ -99,9 +99,9 @@ class OperationRecorder:
             device = named.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
             state = named["generator_state"] = decisions.generator_state(named, device)
             if state is not None:
-                draft.add_details(**(details := decisions.state_details(state, device)))
+                draft.add_details(**decisions.state_details(state, device))
                 is_default = named.get("generator") in (None, torch.default_generator)
-                if (seeded_at := self.seeding.take(details["generator"], is_default)) is not None:
+                if is_default and (seeded_at := self.seeding.take()) is not None:
                     draft.add_details(seeded_at=self._writer.number_of(seeded_at))
         is_gradable = draft.is_dense or operator.name in TRANSFORMERS  # a padded batch reaches those nested
         if role.grader is not None and is_gradable and self._is_due_a_grade(draft, operator):

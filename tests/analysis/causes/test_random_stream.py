@@ -48,26 +48,21 @@ def test_random_numbers_that_are_overwritten(b):
 
 
 SETTERS = {
-    "manual_seed": lambda own, start: torch.manual_seed(5),  # culprit
-    "random.manual_seed": lambda own, start: torch.random.manual_seed(5),  # culprit
-    "set_rng_state": lambda own, start: torch.set_rng_state(start),  # culprit
-    "default set_state": lambda own, start: torch.default_generator.set_state(start),  # culprit
-    "own set_state": lambda own, start: own.set_state(start),  # culprit
-    "own manual_seed": lambda own, start: own.manual_seed(5),  # culprit
+    "manual_seed": lambda start: torch.manual_seed(5),  # culprit
+    "random.manual_seed": lambda start: torch.random.manual_seed(5),  # culprit
+    "set_rng_state": lambda start: torch.set_rng_state(start),  # culprit
 }
 
 
 @pytest.mark.parametrize("name", SETTERS)
 def test_the_line_that_sets_a_generator_again_is_named(tmp_path, name):
-    own = torch.Generator() if name.startswith("own") else None
-
     def program(b):
-        start = (own or torch.default_generator).manual_seed(0).get_state()
+        start = torch.default_generator.manual_seed(0).get_state()
         draws = []
         for step in range(4):
             if b and step == 2:
-                SETTERS[name](own, start)
-            draws.append(torch.randn(40, 96, generator=own))
+                SETTERS[name](start)
+            draws.append(torch.randn(40, 96))
         return torch.cat(draws)
 
     paths = record_sides(tmp_path, program)

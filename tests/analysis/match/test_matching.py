@@ -305,4 +305,6 @@ def test_equal_weights_that_are_applied_in_another_order_are_not_the_first_diffe
             x = layers[number](x).tanh()  # culprit
         return x.detach()
 
-    assert is_at_culprit(compare(tmp_path, program).first_difference.site)
+    report = compare(tmp_path, program)
+    assert is_at_culprit(report.first_difference.site) and is_at_culprit(report.findings[0]), report
+    assert report.findings[0].title == "Another layer's parameter is applied" and not report.non_deterministic

@@ -32,6 +32,10 @@ class OtherParameter(Reason, tag="input"):
     fillings: tuple[Filling, Filling]
 
 
+class OtherLayer(Reason, tag="code-path"):
+    pass
+
+
 class NotUpdated(Reason, tag="code-path"):
     name: str
     counts: tuple[int, int]  # of the operations that update it
@@ -111,10 +115,12 @@ def _parameter(clue: Clue) -> Diagnosis | None:
     was_loaded = len(clue.operations_named(INPUT)) == 2 and not _is_only_widened(clue)
     if clue.jump <= NOTICEABLE or not (clue.is_beyond_rounding or was_loaded):
         return None
+    if _are_mixed_up(clue) and (at_uses := _uses(clue)):
+        return Diagnosis(OtherLayer(), clue.excess, Pointer(*at_uses))
     (how_a, index_a), (how_b, index_b) = map(_filling, clue.sides)
     at = (clue.a, index_a) if how_a <= how_b else (clue.b, index_b)
     pointer = Pointer(at)
-    if min(how_a, how_b) > Filling.DRAWN and (uses := _first_uses(clue)):
+    if min(how_a, how_b) > Filling.DRAWN and (uses := _uses(clue)) and _have_other_code(uses):
         pointer = Pointer(*uses)  # one line loads them all, so the layer says more
     return Diagnosis(OtherParameter((how_a, how_b)), clue.excess, pointer)
 
@@ -129,10 +135,7 @@ def _not_updated(clue: Clue) -> Diagnosis | None:
     if not all(name in side.run.parameters.values() for side in clue.sides for name in names):
         return None
     for side, name, value in zip(clue.sides, names, firsts):
-        here, there = (
-            sum(later != first and run.parameters.get(first) == name for later, first in run.weights.items())
-            for run in (clue.a.run, clue.b.run)
-        )
+        here, there = (_count_updates(each, name) for each in clue.sides)
         use = next(filter(side.run.is_computation, side.run.readers_of(value)), None)
         if name and here != there and use is not None and (names[0] != names[1] or 0 in (here, there)):
             pointer = Pointer((side, use), is_certain=False)
@@ -140,14 +143,36 @@ def _not_updated(clue: Clue) -> Diagnosis | None:
     return None
 
 
-def _first_uses(clue: Clue) -> tuple[At, At] | None:
-    """The layer that applies it, if the two sides have other code for that."""
+def _count_updates(side: Side, name: str | None) -> int:
+    """What is written before the first backward pass only loads it."""
+    run, start = side.run, len(side.recording) if side.run.first_backward is None else side.run.first_backward
+    return sum(
+        run.parameters.get(first) == name and side.recording.producers[v] > start for v, first in run.weights.items()
+    )
+
+
+def _are_mixed_up(clue: Clue) -> bool:
+    """Each of the two parameters has a twin of its own, which is equal to it."""
+    a, b, matching = clue.a, clue.b, clue.matching
+    link, other_link = matching.side_a.links[a.value], matching.side_b.links[b.value]
+    if link == other_link or min(link, other_link) < 0 or max(link, other_link) >= len(a.run.hashes):
+        return False
+    return (
+        a.run.hashes[a.value] == b.run.hashes[matching.twins[link]]
+        and a.run.hashes[other_link] == b.run.hashes[b.value]
+    )
+
+
+def _uses(clue: Clue) -> tuple[At, At] | None:
+    """The layer that applies it on each side, the user's own first."""
     a, b, partners = clue.a, clue.b, clue.matching.side_a.partners
     here, there = (list(filter(side.run.is_computation, side.run.readers_of(side.value))) for side in clue.sides)
     if not (here and there):
         return None
     index, partner = next(((i, partners[i]) for i in here if partners[i] in there), (here[0], there[0]))
-    if places.own_line(a.recording.site_at(index)) == places.own_line(b.recording.site_at(partner)):
-        return None
     uses = (a, index), (b, partner)
     return uses[::-1] if a.run.is_in_library(index) else uses
+
+
+def _have_other_code(uses: tuple[At, At]) -> bool:
+    return len({places.own_line(side.recording.site_at(index)) for side, index in uses}) > 1

@@ -119,6 +119,16 @@ def _taken_by_a_selection(reason: uninitialised.TakenByASelection, clue: Clue) -
 
 
 @explain.register
+def _other_layer(reason: data.OtherLayer, clue: Clue) -> Words:
+    made = (f"{side.parameter_of(side.value) or 'one'} from {place(side.site)} on {side.label}" for side in clue.sides)
+    return Words(
+        "Another layer's parameter is applied",
+        f"Both runs have the same parameters, but this line applies {' and another, '.join(made)}.",
+        "Check the order of the layers, and the index or name by which this one is picked.",
+    )
+
+
+@explain.register
 def _not_updated(reason: data.NotUpdated, clue: Clue) -> Words:
     counts = (f"{counted(count, 'time')} on {side.label}" for side, count in zip(clue.sides, reason.counts))
     return Words(
