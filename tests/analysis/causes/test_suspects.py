@@ -178,3 +178,35 @@ def test_results_that_are_not_put_back_in_order(tmp_path, fault):
         return found[order[:6] if fault else order[:6].argsort()] if b else found  # culprit: rows
 
     check(compare(tmp_path, program, noise=True), fault, "result is in another order")
+
+
+@pytest.mark.parametrize("fault", [None, "stale"])
+def test_a_cache_whose_values_are_written_in_one_place(tmp_path, fault):
+    def cached():
+        keys, values, outputs = torch.zeros(TOKENS, WIDTH), torch.zeros(TOKENS, WIDTH), []
+        for start, end in ((0, 8), (8, 10), (10, 12)):
+            q, k, v = (TABLE[IDS[start:end]] @ FUSED.T).chunk(3, 1)
+            keys[start:end] = k
+            values[slice(end - start) if fault else slice(start, end)] = v  # culprit: stale
+            scores = q @ keys[:end].T / WIDTH**0.5 + torch.full((end - start, end), -torch.inf).triu(start + 1)
+            outputs.append(scores.softmax(1) @ values[:end] @ OUT.T)
+        return torch.cat(outputs)
+
+    def whole():
+        operands = F.linear(F.embedding(IDS, TABLE), FUSED).chunk(3, 1)
+        return F.linear(F.scaled_dot_product_attention(*operands, is_causal=True), OUT)
+
+    check(compare(tmp_path, lambda b: cached() if b else whole(), noise=True), fault, "overwritten")
+
+
+@pytest.mark.parametrize("fault", [None, "bias"])
+def test_a_bias_that_each_shard_adds(tmp_path, fault):
+    def program(b):
+        x, bias = (TABLE[IDS] @ OUT).tanh(), data(3 * WIDTH, seed=4)
+        if not b:
+            return F.linear(x, FUSED, bias)
+        first, second = (part @ columns.T for part, columns in zip(x.chunk(2, 1), FUSED.chunk(2, 1)))
+        offset = bias * 2 if fault else bias  # culprit: bias
+        return first + second + offset
+
+    check(compare(tmp_path, program, noise=True), fault)

@@ -13,7 +13,14 @@ from samebits.recording.rows import row_count
 
 _AGREEING_ROW = 1e-3  # of the worst row's distance
 _BESIDE_POSITIONS = 0.9  # the claim of an attention whose positions differ too, in a way that should be harmless
-_OF_NO_BATCH = hints.SharedCache, hints.NewestFirst, hints.TransposedWeight, hints.OtherAxis, hints.RightElsewhere
+_OF_NO_BATCH = (
+    hints.SharedCache,
+    hints.NewestFirst,
+    hints.Overwrites,
+    hints.TransposedWeight,
+    hints.OtherAxis,
+    hints.RightElsewhere,
+)
 
 
 class MeanOfMeans(Reason, tag="batch-dependent"):

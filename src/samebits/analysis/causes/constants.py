@@ -137,13 +137,18 @@ def _without_counterpart(own: list[Constant], others: list[Constant]) -> list[Co
         forms = (
             abs(each.value) ** power
             for each in alike
-            for power in (_POWERS if _is_telling(each) or constant.name else (1, -1))[
+            for power in (_POWERS if _is_telling(each) or constant.name or _is_repeated(each, alike) else (1, -1))[
                 : 1 if "eps" in (constant.name, each.name) else None
             ]
         )
         return any(_is_same(abs(constant.value), form) for form in forms)
 
     return [each for each in own if _is_telling(each) and not has_counterpart(each)]
+
+
+def _is_repeated(constant: Constant, others: list[Constant]) -> bool:
+    """As the root of a scale is, once for the queries and once for the keys."""
+    return sum(each.value == constant.value for each in others) == 2
 
 
 def _is_telling(constant: Constant) -> bool:

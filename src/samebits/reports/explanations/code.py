@@ -169,6 +169,9 @@ def _of_clue(hint: hints.Hint | None, clue: Clue) -> tuple[str, str | None]:
             return "The runs read other elements", f"{text} Slicing runs no operation, so look above this line too."
         case hints.NewestFirst(side):
             return "A cache is joined in another order", f"On {side.label}, the new part goes before the older ones."
+        case hints.Overwrites(side):
+            text = f"On {side.label}, each call writes to the same place here, while another part of the cache grows."
+            return "A cache is overwritten", text
         case hints.SharedCache(side, write):
             text = f"On {side.label}, {place(side.recording.site_at(write))} writes to this memory for several layers."
             return "Layers share one cache", f"{text} `[cache] * n` makes a list of one cache."

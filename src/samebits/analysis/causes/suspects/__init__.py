@@ -25,6 +25,7 @@ _FINDERS: tuple[Callable[[Stretch], hints.Picks | None], ...] = (
     attention.other_mask,
     slices.other_part,
     caches.newest_first,
+    caches.written_in_one_place,
     orders.other_rows,
     orders.reordered_layer,
     operands.other_start,

@@ -2,7 +2,7 @@
 
 import collections
 
-from samebits.analysis.causes.suspects.hints import NewestFirst, Picks, SharedCache
+from samebits.analysis.causes.suspects.hints import NewestFirst, Overwrites, Picks, SharedCache
 from samebits.analysis.causes.suspects.stretch import Stretch
 from samebits.operators import SCATTERS
 
@@ -35,4 +35,18 @@ def shared_by_layers(stretch: Stretch) -> Picks | None:
             reader = next((index for index in readers if not run.kind_at(index).is_in_place), None)
             if is_same_memory and is_between_layers and reader is not None:
                 return Picks({side: reader}, SharedCache(side, last))
+    return None
+
+
+def written_in_one_place(stretch: Stretch) -> Picks | None:
+    """One line's writes move along a cache from call to call, and another's keep to the same place."""
+    for side in (each for each in stretch.clue.sides if each.end_of_earlier_calls >= 0):
+        recording, lines = side.recording, collections.defaultdict(list)
+        for index in sorted(side.indices):
+            for value in recording.values_at(index)[:1]:
+                if recording.value_rests[value] >= 0 and side.run.kind_at(index).family == "copy":
+                    lines[recording.site_at(index).frames[:1]].append((recording.value_offsets[value], index))
+        counts = {own[-1][1]: len({offset for offset, _ in own}) for own in lines.values() if len(own) > 1}
+        if min(counts.values(), default=0) == 1 < max(counts.values()):
+            return Picks({side: min(counts, key=counts.__getitem__)}, Overwrites(side))
     return None

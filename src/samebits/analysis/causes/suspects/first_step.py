@@ -22,6 +22,8 @@ def first_step(stretch: Stretch, side: Side) -> int | None:
     computing = [index for index in steps if not _only_moves(side, index, theirs)]
     # A factor would have shown among the constants.
     telling = [index for index in computing if not is_a_scaling(side, index) and not changes_nothing(side, index)]
+    if (rescaled := _rescaled_parameter(stretch, side)) is not None:
+        return rescaled
     if telling and _begins_an_attention(side, telling[0]):
         return _around_the_product(stretch, side, steps, telling[0])
     return next(iter(telling or computing or steps or side.computations), None)
@@ -46,6 +48,15 @@ def into_the_table(stretch: Stretch, side: Side, step: int) -> int:
     if not is_all or not aside or side.masks:
         return step
     return next((index for index in aside if index not in stretch.cleared[side]), aside[-1])
+
+
+def _rescaled_parameter(stretch: Stretch, side: Side) -> int | None:
+    """A factor on a parameter that the other side's layer takes as it is."""
+    other = stretch.clue.other(side)
+    plain = {other.run.hashes[v] for index in other.main_path for v in other.recording.reads_at(index) if v >= 0}
+    scalings = (i for i in stretch.steps_on_weights(side) if is_a_scaling(side, i) and not changes_nothing(side, i))
+    operands = ((index, side.recording.reads_at(index)[0]) for index in scalings)
+    return next((i for i, value in operands if side.run.is_stored(value) and side.run.hashes[value] in plain), None)
 
 
 def _begins_an_attention(side: Side, index: int) -> bool:

@@ -39,6 +39,10 @@ class NewestFirst(Hint):
     side: Side
 
 
+class Overwrites(Hint):
+    side: Side
+
+
 class SharedCache(Hint):
     side: Side
     write: int  # the operation
