@@ -67,9 +67,11 @@ def finding_of(graph: Graph, blamed: Blamed, is_first: bool, experiment: Experim
 
 def _side(side: Side, index: int, site: Site | None, others: list[tuple[int, Frame]]) -> FindingSide:
     grade = side.grade if index == side.index else side.recording.grades[index]
-    ordered = sorted([*others, *_lines(side, [index])], key=lambda entry: entry[0])
-    lines = tuple(dict.fromkeys(frame for _, frame in ordered))
-    site = site or side.recording.site_at(index)
+    own = side.recording.site_at(index)
+    site = site or own
+    # A step that is missing could stand in any of the calls from the named line down to the operation.
+    calls = [(index, frame) for frame in own.frames[: max(1, len(own.frames) - len(site.frames))]]
+    lines = tuple(dict.fromkeys(frame for _, frame in sorted([*others, *calls], key=lambda entry: entry[0])))
     return FindingSide(side.label, side.recording.name_at(index), site, None if grade is None else grade.error, lines)
 
 

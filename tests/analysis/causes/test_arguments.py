@@ -60,3 +60,18 @@ def test_another_spelling_of_a_dimension(b):
 def test_scale_that_left_pytorch_and_came_back(b):
     x = before(400, 3000)
     return x / x.square().sum().item()
+
+
+@case("arguments", "as [1, 4, 30, 32] on a and as [1, 4, 32, 30] on b")
+def test_height_taken_for_width(b, fixed):
+    image = before().view(1, 4, *((32, 30) if b and not fixed else (30, 32)))
+    return F.conv2d(image, data(4, 4, 3, 3, seed=5), padding=1).flatten().tanh()  # culprit
+
+
+@case("arguments", "other slices")
+def test_other_rows_of_a_value_that_the_sides_hold_in_other_shapes(b, fixed):
+    weight = data(96, 96, seed=5)
+    if not b:
+        return before().view(4, 10, 96).tanh()[:, 0] @ weight  # culprit
+    rows = before().view(1, 40, 96).tanh()
+    return (rows[0, ::10] if fixed else rows[0, :4]) @ weight  # culprit

@@ -108,3 +108,45 @@ def test_a_result_that_is_a_part_of_a_tensor_is_swapped_unless_it_is_only_picked
         assert first.confirmed and is_at_culprit(first), report
     else:
         assert (first.confirmed, first.experiment.obstacle) == (None, Obstacle.ONLY_PICKS), report
+
+
+def test_a_fault_in_every_layer_of_one_kind_is_confirmed_though_each_has_its_own_line():
+    gain = data(WIDTH, seed=7).exp()
+
+    def layers():
+        x = TOKENS
+        for name in "qkvoqk":
+            x = F.layer_norm(F.linear(x, LAYERS[0][name]), (WIDTH,), gain, eps=1e-5).tanh()
+        return F.linear(x, LAYERS[1]["o"])
+
+    def written_out(eps):
+        w, x = LAYERS[0], TOKENS.flatten(0, 1)
+        x = F.layer_norm(x @ w["q"].T, (WIDTH,), gain, eps=eps).tanh()  # culprit
+        x = F.layer_norm(x @ w["k"].T, (WIDTH,), gain, eps=eps).tanh()
+        x = F.layer_norm(x @ w["v"].T, (WIDTH,), gain, eps=eps).tanh()
+        x = F.layer_norm(x @ w["o"].T, (WIDTH,), gain, eps=eps).tanh()
+        x = F.layer_norm(x @ w["q"].T, (WIDTH,), gain, eps=eps).tanh()
+        x = F.layer_norm(x @ w["k"].T, (WIDTH,), gain, eps=eps).tanh()
+        return (x @ LAYERS[1]["o"].T).view(TOKENS.shape)
+
+    assert samebits.compare(layers, lambda: written_out(1e-5)).verdict in ("identical", "rounding")
+    first = (report := samebits.compare(layers, lambda: written_out(0.1))).findings[0]
+    assert first.confirmed and first.cause == "arguments" and first.experiment.left < 1e-5, report
+
+
+def test_the_layer_that_drops_rows_is_tested_with_the_one_that_misses_them():
+    image, narrow, wide = data(2, 4, 12, 12, seed=1), data(8, 4, 1, 1, seed=2), data(8, 8, 3, 3, seed=3)
+    stem, head = data(4, 4, 3, 3, seed=4), data(5, 8, seed=5)
+
+    def run(first_stride, second_stride):
+        x = F.conv2d(image, stem, padding=1).relu()
+        x = F.conv2d(x, narrow, stride=first_stride).relu()  # culprit
+        return F.linear(F.conv2d(x, wide, stride=second_stride, padding=1).relu().mean((2, 3)), head)
+
+    def other_code():
+        x = torch.conv2d(image, stem.clone(), None, 1, 1).clamp(min=0)
+        x = torch.conv2d(x, narrow.clone(), None, 2).clamp(min=0)  # culprit
+        return torch.conv2d(x, wide.clone(), None, 1, 1).clamp(min=0).flatten(2).mean(2) @ head.T
+
+    first = (report := samebits.compare(lambda: run(1, 2), other_code)).findings[0]
+    assert first.confirmed and any(line.endswith("# culprit") for line in lines_of(first)), report

@@ -26,6 +26,10 @@ class OtherElements(Reason, tag="arguments"):
     pass
 
 
+class OtherShape(Reason, tag="arguments"):
+    shapes: tuple[tuple[int, ...], tuple[int, ...]]
+
+
 class ReadTransposed(Reason, tag="arguments"):
     side: Side
     values: tuple[int, int]
@@ -57,6 +61,19 @@ def diagnose(clue: Clue) -> Diagnosis | None:
             return unequal
         pointer = Pointer(is_certain=not any(map(clue.before_reordering, clue.sides)))
         return Diagnosis(_transposition(clue) or OtherElements(), clue.excess, pointer, is_conditional=True)
+    if clue.jump > DECISIVE and not clue.is_split and (shape := _other_shape(clue)):
+        return Diagnosis(shape, clue.excess, is_conditional=True)
+    return None
+
+
+def _other_shape(clue: Clue) -> OtherShape | None:
+    """The same elements in the same order, as when an image's height is taken for its width."""
+    if clue.has_faulty_inputs or any(map(clue.before_reordering, clue.sides)):
+        return None
+    for here, there in zip(clue.a.input_layouts, clue.b.input_layouts):
+        is_reshaped = here.size == there.size and len(here.shape) == len(there.shape) and here.shape != there.shape
+        if is_reshaped and clue.a.operation.name == clue.b.operation.name:
+            return OtherShape((here.shape, there.shape))
     return None
 
 

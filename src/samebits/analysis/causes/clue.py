@@ -89,7 +89,8 @@ class Clue:
         """Its batch norms that the other side has only in the weights of the layer before."""
         other = self.other(side)
         families = {other.run.kind_at(index).family for index in other.indices}
-        if "batch_norm" in families or not other.has_unmatched_weights:
+        has_its_own = "batch_norm" in families or any(norm_after(other.run, i) is not None for i in other.indices)
+        if has_its_own or not other.has_unmatched_weights:
             return set()
         return {norm for index in side.indices if (norm := norm_after(side.run, index)) is not None}
 

@@ -62,14 +62,14 @@ def are_as_written(recording: Recording, reads: list[Read]) -> NDArray[np.bool_]
 
 
 def take_other_elements(a: Recording, read_a: Read, b: Recording, read_b: Read) -> bool:
-    """Whether two reads take other elements of values that have the same shape."""
+    """Whether two reads take other elements of values whose elements stand in the same order."""
     if is_as_written(a, read_a) and is_as_written(b, read_b):
         return False
     view_a, view_b = a.layouts[read_a.layout], b.layouts[read_b.layout]
     start_a, start_b = read_a.offset - a.value_offsets[read_a.value], read_b.offset - b.value_offsets[read_b.value]
     whole_a, whole_b = a.layout_of(read_a.value), b.layout_of(read_b.value)
     if (whole_a.shape, whole_a.strides) != (whole_b.shape, whole_b.strides):
-        if whole_a.shape != whole_b.shape or view_a.size != view_b.size or a.value_rests[read_a.value] >= 0:
+        if whole_a.size != whole_b.size or view_a.size != view_b.size or a.value_rests[read_a.value] >= 0:
             return False
         places = some_places(view_a.size)
         here, there = places_in_value(a, read_a, places), places_in_value(b, read_b, places)

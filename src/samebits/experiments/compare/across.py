@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from samebits.analysis.explain.graph import Graph
 from samebits.analysis.report import Experiment, Obstacle
+from samebits.analysis.trace.trace import Trace
 from samebits.experiments.compare.effects import LEAST_OWN_PART, REAL_PART, Effects, Rerun
 from samebits.experiments.compare.stretches import Stretch, Stretches, only_picks
 from samebits.experiments.compare.surroundings import can_hold, is_a_cut
@@ -80,6 +81,8 @@ class Pursuit:
             swapped += self._calls_like(stretch)
             if places and (shared := stretch.lines & first.lines):
                 swapped += self._calls_through(shared)
+            if places and _steps(self._graph.b, stretch) == _steps(self._graph.b, first):
+                swapped += self._calls_of_its_operator(first)
             if (run := self._swapped(swapped)) is None:
                 break
             places.append((stretch, run))
@@ -126,6 +129,12 @@ class Pursuit:
         cuts = (pair for pair in self._specimens.pairs if pair in self._cuts)
         return [pair for pair in cuts if lines <= self._stretches.lines_before(pair)]
 
+    def _calls_of_its_operator(self, stretch: Stretch) -> list[Pair]:
+        """A fault in how layers of one kind are built shows in each of them, from whichever line it is called."""
+        b = self._graph.b
+        cuts = (pair for pair in self._specimens.pairs if pair in self._cuts and pair.values_b[-1] >= stretch.ends[1])
+        return [pair for pair in cuts if b.kind_of_value(pair.values_b[0]) == b.kind_of_value(stretch.ends[1])]
+
     def _swapped(self, pairs: list[Pair], purpose: str | None = None) -> Rerun | None:
         purpose = purpose or f"with a suspect's outputs taken from {self._effects.label}"
         earlier, self._swapped_last = self._swapped_last, list(dict.fromkeys(self._harmless + pairs))
@@ -136,3 +145,7 @@ class Pursuit:
 
     def _is_cured(self, run: Rerun) -> bool:
         return run.gap.distance < REAL_PART * self._effects.whole
+
+
+def _steps(b: Trace, stretch: Stretch) -> list[str]:
+    return [b.recording.name_at(index) for index in stretch.span.operations_b if b.is_computation(index)]

@@ -26,6 +26,7 @@ class Look(NamedTuple):
     is_moved: bool  # its elements have other places on each side
     is_reordered: bool  # and another order, within one of b's values
     is_partial: bool  # each side has rows that the other lacks
+    is_uneven: bool  # one side has
     lone: tuple[set[int], set[int]]  # each side's values that have no counterpart at all
 
 
@@ -86,6 +87,7 @@ class Specimens:
             is_moved=self._places[pair] is not None,
             is_reordered=any((np.diff(at[at >= 0]) < 0).any() for at in pieces),
             is_partial=bool((places < 0).any() and not is_taken.all()),
+            is_uneven=bool((places < 0).any() or not is_taken.all()),
             lone=(
                 {value for value, taken in zip(pair.values_a, np.split(is_taken, ends_a)) if not taken.any()},
                 {value for value, at in zip(pair.values_b, pieces) if (at < 0).all()},

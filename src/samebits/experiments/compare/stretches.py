@@ -137,8 +137,8 @@ class Stretches:
         """With the steps before it that may be at fault although their values agree. Latest first.
 
         Rows in the wrong order pass through a layer unnoticed, and of two operands in unlike orders either may be
-        wrong. A step that was left out may remain as one that changes nothing. And where only the other side has a
-        layer, this one may have applied the wrong layer just before.
+        wrong. A step that was left out may remain as one that changes nothing, or be due in the line that
+        reads on. And where only the other side has a layer, this one may have applied the wrong layer just before.
         """
         traces = self._graph.a, self._graph.b
         trace, other, walk, theirs = traces[side], traces[1 - side], walks[side], walks[1 - side]
@@ -154,9 +154,27 @@ class Stretches:
                 found.update(_back_to(trace, value, lambda index: trace.kind_at(index).family in _MOVERS))
             if lacks_a_layer:
                 found.update(_back_to(trace, value, lambda index: is_a_layer(trace, index)))
+            if not end.is_uneven:
+                found.update(self._since_rows_were_even(side, value))
             if _changes_nothing(trace, index := trace.recording.producers[value]) or 0 < len(reordered) < len(starts):
                 found.add(index)
+        if trace.is_computation(last := max(walk.operations)) and _changes_nothing(trace, last):
+            found.update(filter(trace.is_computation, trace.readers_of(trace.recording.first_values[last])))
         return tuple(sorted(found, reverse=True))
+
+    def _since_rows_were_even(self, side: int, value: int) -> set[int]:
+        """Rows that one side has made or dropped were not compared. Those that came with the input are its padding."""
+        trace = self._graph.matching.sides[side].trace
+
+        def is_uneven(each: int) -> bool | None:
+            look = (pair := self._pairs[side].get(each)) and self._specimens.look(pair)
+            return look.is_uneven if look else None
+
+        if not is_uneven(value):
+            return set()
+        walk = _walk_back(trace, value, lambda each: not trace.is_activation(each) or is_uneven(each) is False)
+        is_near = any(map(trace.is_activation, walk.starts)) and _depth(trace, walk.operations) <= _MOST_LAYERS_BACK
+        return walk.operations if is_near else set()
 
 
 def _walk_back(trace: Trace, end: int, is_a_start: Callable[[int], bool]) -> _Walk:

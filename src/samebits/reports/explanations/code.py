@@ -71,6 +71,15 @@ def _other_elements(reason: arguments.OtherElements, clue: Clue) -> Words:
     return Words(title, sentences(text, evidence.layouts(clue), outputs(clue)), advice)
 
 
+@explain.register
+def _other_shape(reason: arguments.OtherShape, clue: Clue) -> Words:
+    shapes = (f"as {list(shape)} on {side.label}" for side, shape in zip(clue.sides, reason.shapes))
+    text = f"It reads the same elements {' and '.join(shapes)}."
+    return Words(
+        f"{clue.a.kind.short_name} gets its input in another shape", sentences(text, outputs(clue)), _FOR_VIEWS
+    )
+
+
 def _name_of(clue: Clue, values: tuple[int, int]) -> str | None:
     return clue.a.parameter_of(values[0]) or clue.b.parameter_of(values[1])
 
