@@ -5,6 +5,7 @@ import json
 import re
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
@@ -120,3 +121,19 @@ def test_a_bad_choice_is_refused_before_any_work(tmp_path, monkeypatch, capsys, 
     with pytest.raises(SystemExit, match="2"):
         main(words)
     assert says in capsys.readouterr().err and (tmp_path / "mine").read_text() == "a program or a recording"
+
+
+@pytest.mark.parametrize("is_one_call", [False, True])
+def test_each_sides_call_of_a_library_is_shown_if_they_differ(tmp_path, is_one_call):
+    library, source = {}, "def norm(x, eps):\n    return x / (x.norm() + eps)\n"
+    exec(compile(source, str(tmp_path / "site-packages" / "norms.py"), "exec"), library)
+
+    def usual(eps=1e-5):
+        return library["norm"](torch.ones(4), eps)
+
+    def ported():
+        return library["norm"](torch.ones(4), 1e-1)
+
+    report = samebits.compare(usual, (lambda: usual(1e-1)) if is_one_call else ported)
+    for text in (repr(report), report_markdown(report)):
+        assert re.findall(r"called from \S+ in (\w+)", text) == ["usual", "ported"][: 2 - is_one_call], text

@@ -92,8 +92,7 @@ def _line_of(finding: Finding) -> object:
 
 
 def _sites_apart(point: Point) -> tuple[Site, ...]:
-    lines = {tuple((frame.function, frame.source) for frame in site.frames[:1]) for site in point.sites}
-    return point.sites if len(lines) > 1 else (point.site,)
+    return point.sites if sentences.are_apart(point.sites) else (point.site,)
 
 
 def _drawable(value: float | None) -> float | None:

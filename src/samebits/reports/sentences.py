@@ -1,6 +1,7 @@
 """The parts of a diff that read the same in every format."""
 
 import math
+from collections.abc import Iterable
 
 from samebits.analysis.report import Finding, FindingSide, Groups, Growth, Report
 from samebits.operators import kind_of
@@ -62,9 +63,15 @@ def _estimated_effect(finding: Finding, report: Report) -> str | None:
     return f"Its part in the results' difference is about {finding.share:.0%}."
 
 
+def are_apart(sites: Iterable[Site]) -> bool:
+    """One line of a library is two places if the user's code calls it from other lines, which choose its arguments."""
+    shown = (filter(None, (*site.frames[:1], calling_frame(site))) for site in sites)
+    return len({tuple((frame.function, frame.source) for frame in frames) for frames in shown}) > 1
+
+
 def sides_apart(finding: Finding) -> list[FindingSide]:
     """Both sides, the one that is named first, unless they are at the same line."""
-    if len({tuple((frame.function, frame.source) for frame in side.site.frames[:1]) for side in finding.sides}) < 2:
+    if not are_apart(side.site for side in finding.sides):
         return []
     return sorted((side for side in finding.sides if side.site.frames), key=lambda side: side.site != finding.site)
 
