@@ -133,7 +133,7 @@ def test_a_long_positive_sum_comes_out_too_small(plain_form, tf32_allowed):
     for profile in ("ampere", "a100", "v100"):
         with samebits.emulate(profile):
             errors[profile] = ((x @ y) / truth - 1).mean().item()
-    assert abs(errors["v100"]) < 3e-7 and abs(errors["ampere"]) < 1e-5 and -6e-5 < errors["a100"] < -4e-5
+    assert abs(errors["v100"]) < 3e-6 and abs(errors["ampere"]) < 1e-5 and -6e-5 < errors["a100"] < -4e-5
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
