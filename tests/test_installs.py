@@ -28,4 +28,4 @@ def test_an_installed_copy_runs_the_demo(tmp_path, source):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), sysconfig.get_path("purelib")])}
     command = [sys.executable, "-S", tmp_path / "site" / "bin" / "samebits", "demo"]
     demo = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert (demo.returncode, "TF32 in bmm" in demo.stdout, "FIXED" in demo.stdout) == (0, True, True), demo.stderr
+    assert demo.returncode == 0 and "TF32 in bmm  [tf32]  confirmed" in demo.stdout, demo.stderr

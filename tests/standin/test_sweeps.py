@@ -12,6 +12,7 @@ import standin
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 EXPECTED_CAUSES = {"rounding", "tf32", "random-stream"}
+WITH_A_CUT_OFF = "pinverse", "linalg.pinv", "linalg.matrix_rank"
 MODES = {"plain": contextlib.nullcontext, "exact": samebits.exact}
 
 
@@ -26,8 +27,9 @@ def trouble(folder, name, mode, program):
             run()
     report = samebits.diff(*paths)
     if mode == "exact":
-        # transformers counts an expert's tokens in floats on the CPU, and in integers on CUDA.
-        is_the_programs_doing = {each.op for each in report.findings} == {"aten.histc.default"}
+        # transformers takes other ways through the experts on CUDA, and PyTorch holds tolerances in float32 on MPS.
+        takes_other_ways = name == "mixtral" or (standin.device() == "mps" and name.startswith(WITH_A_CUT_OFF))
+        is_the_programs_doing = takes_other_ways and report.verdict == "rounding" and not report.results
         return (
             []
             if report.verdict == "identical" or is_the_programs_doing
@@ -128,8 +130,12 @@ def test_an_architecture(tmp_path, name, work, mode):
 
 # They return uninitialised memory, or hand the host a device's pointers, which only the stand-in minds.
 LEFT_OUT = ("empty", "new_empty", "resize_", "linalg.lstsq", "sparse", "to_sparse")
-# One sample normalises a single value. Its gradient is zero, and what rounding leaves of that is all of the result.
-FALSE_FINDINGS = {"nn.functional.rms_norm": ["code-path: The runs take other code paths"]}
+KNOWN_DIFFERENCES = {
+    # One sample normalises a single value. Its gradient is zero, and what rounding leaves of that is all of the result.
+    ("nn.functional.rms_norm", "plain"): ["unstable: Rounding is all that is left of this add"],
+    # PyTorch's derivative takes the norm in float64 on a CPU only.
+    ("renorm", "exact"): ["rounding", "Rounding in _to_copy"],
+}
 SAMPLES_OF_EACH, PARTS = 3, 4
 
 
@@ -194,5 +200,5 @@ def test_pytorchs_samples_of_every_operator(tmp_path, mode, part):
         except Exception as error:
             found[name] = [repr(error)[:200]]
         compared += bool(samples)
-    assert [f"{name}: {each}" for name, each in found.items() if each not in ([], FALSE_FINDINGS.get(name))] == []
+    assert {name: each for name, each in found.items() if each not in ([], KNOWN_DIFFERENCES.get((name, mode)))} == {}
     assert compared > 400 / PARTS

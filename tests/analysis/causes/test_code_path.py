@@ -1,7 +1,7 @@
 import torch
 import torch.nn.functional as F
 from cause_cases import after, before, case, near_miss
-from pairs import data
+from pairs import compare, data
 from torch import nn
 
 
@@ -119,3 +119,12 @@ def test_another_memory_layout(b):
     model = nn.Sequential(nn.Conv2d(8, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Flatten(), nn.Linear(2912, 9)).eval()
     layout = torch.channels_last if b else torch.contiguous_format
     return model.to(memory_format=layout)(before().view(2, 8, 15, 16).contiguous(memory_format=layout)).detach()
+
+
+def test_a_gross_difference_that_is_undone_is_not_called_rounding(tmp_path):
+    def program(b):
+        turn = 3 if b else 1
+        return data(40, 96).roll(turn, 0).exp().roll(-turn, 0)
+
+    report = compare(tmp_path, program)
+    assert (report.verdict, report.findings) == ("rounding", []), report

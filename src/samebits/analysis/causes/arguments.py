@@ -2,6 +2,7 @@
 
 from samebits.analysis import measure
 from samebits.analysis.arguments import Changes, changed_arguments, is_option, relative_change
+from samebits.analysis.causes import reordered
 from samebits.analysis.causes.batch_dependent import other_samples
 from samebits.analysis.causes.clue import Clue
 from samebits.analysis.causes.diagnosis import Diagnosis, Pointer, Reason
@@ -59,6 +60,8 @@ def diagnose(clue: Clue) -> Diagnosis | None:
     ):
         if unequal := other_samples(clue):  # then the labels are of course another slice
             return unequal
+        if data := reordered.of_data(clue):
+            return data
         pointer = Pointer(is_certain=not any(map(clue.before_reordering, clue.sides)))
         return Diagnosis(_transposition(clue) or OtherElements(), clue.excess, pointer, is_conditional=True)
     if clue.jump > DECISIVE and not clue.is_split and (shape := _other_shape(clue)):

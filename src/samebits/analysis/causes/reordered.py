@@ -25,7 +25,7 @@ class ReorderedData(ReorderedOperand, tag="input"):
 def diagnose(clue: Clue) -> Diagnosis | None:
     if clue.difference.is_guessed or not clue.is_fault:
         return None
-    if data := _of_data(clue):
+    if data := of_data(clue):
         return data
     a, b = clue.sides
     reads = zip(a.recording.reads_at(a.index), b.recording.reads_at(b.index))
@@ -56,7 +56,7 @@ def _are_reordered(clue: Clue, values: tuple[int, int]) -> bool:
     return match is not None and match.measure.way is Way.IN_ANY_ORDER
 
 
-def _of_data(clue: Clue) -> Diagnosis | None:
+def of_data(clue: Clue) -> Diagnosis | None:
     """Both sides begin by reading all of the program's data in one shape, and its elements stand elsewhere."""
     firsts = {side: side.main_path[0] for side in clue.sides if side.main_path}
     operands = ((side, side.recording[i].reads[side.run.kind_at(i).data_operand :]) for side, i in firsts.items())

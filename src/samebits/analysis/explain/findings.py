@@ -172,7 +172,9 @@ class Findings:
         listing = [each for each in self._of_causes(stray, reaches_results=False) if each.key not in known]
         if listing or listed_already:
             return listing
-        origins = {node: each.relative for node, each in self._differences.examined.items() if not each.inputs}
+        firsts = ((node, each) for node, each in self._differences.examined.items() if not each.inputs)
+        # Another formula or order that comes to the same is no finding, and it is no rounding either.
+        origins = {node: each.relative for node, each in firsts if not (each.cause and each.relative > GROSS)}
         return self._of_rounding(Weighted.of(origins), None)
 
 
