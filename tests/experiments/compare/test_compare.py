@@ -188,7 +188,8 @@ UNTESTABLE = {"mean_of_means"}  # a value that Python averages is no tensor
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", FAULTY, ids=lambda case: case.name)
-def test_the_known_cases_are_confirmed(case, tmp_path):
+def test_the_known_cases_are_confirmed(case, tmp_path, request):
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))  # one of them turns TF32 on
     first = (report := samebits.compare(*case.functions(tmp_path))).findings[0]
     assert case.is_at_culprit(first) and first.confirmed is (None if case.name in UNTESTABLE else True), report
 

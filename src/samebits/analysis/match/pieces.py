@@ -86,9 +86,9 @@ def _weight_names(trace: Trace) -> dict[int, str]:
     for index in recording.indices_named(
         *(name for name in recording.names if kind_of(name).family in MATRIX_PRODUCTS)
     ):
-        weight = trace.origins[recording.reads_at(index)[-1]]
-        if name := trace.parameters.get(trace.weights.get(weight, weight)):
-            found[index] = name
+        for weight in map(trace.origins.__getitem__, recording.reads_at(index)[-1:]):
+            if name := trace.parameters.get(trace.weights.get(weight, weight)):
+                found[index] = name
     return found
 
 
