@@ -85,10 +85,9 @@ def _is_made_up_for(clue: Clue) -> bool:
     a, b = clue.sides
     operands = zip(a.recording.reads_at(a.index), b.recording.reads_at(b.index))
     distances = (measure.distance(a.run, x, b.run, y) for x, y in operands if min(x, y) >= 0)
-    is_wide = any(
+    return not clue.is_beyond_rounding and any(
         each and each.magnitude and not is_rounding(each.gap / each.magnitude, clue.unit) for each in distances
     )
-    return is_wide and not clue.is_beyond_rounding
 
 
 def _changes_plainly(clue: Clue) -> bool:

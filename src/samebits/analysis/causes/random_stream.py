@@ -105,13 +105,13 @@ def _extra_draw(clue: Clue, draw_a: int, draw_b: int) -> At | None:
     of_the_other = _states(clue, parted)[::-1]
     for side, draws, own, end, state in zip(clue.sides, earlier, clue.matching.sides, parted, of_the_other):
         for index in reversed(draws):  # an earlier one from the same state was undone, as by `fork_rng`
-            if index < end and own.partners[index] < 0 and _detail(side, index, "generator") == state:
+            if index < end and own.partners[index] < 0 and side.detail_at(index, "generator") == state:
                 return side, index
     return None
 
 
 def _states(clue: Clue, draws: tuple[int, int]) -> list[Argument]:
-    return [_detail(side, index, "generator") for side, index in zip(clue.sides, draws)]
+    return [side.detail_at(index, "generator") for side, index in zip(clue.sides, draws)]
 
 
 def _too_large_for_one_gpu(clue: Clue) -> OtherMultiprocessors | None:
@@ -141,7 +141,7 @@ def _draw_in(side: Side) -> int | None:
 def _is_seeded_by_rank(side: Side) -> bool:
     """Then the seeds say more about a parameter than its name does, which a shard may not even have."""
     draws = side.run.draws_among(side.indices)
-    seeds = {side.run.rank_at(index): (side.recording[index].details or {}).get("seed") for index in draws}
+    seeds = {side.run.rank_at(index): side.detail_at(index, "seed") for index in draws}
     return len(set(seeds.values())) > 1
 
 
@@ -171,18 +171,14 @@ def _stream(side: Side, last: int) -> list[int]:
     return [index for index in side.run.draws if index <= last and source(index) == own]
 
 
-def _detail(side: Side, index: int, key: str) -> Argument:
-    return (side.recording[index].details or {}).get(key)
-
-
 def _since_in_step(clue: Clue, draw_a: int, draw_b: int) -> tuple[list[int], list[int]] | None:
     """Each side's draws after the last that both began in one state. None if they never did."""
     here, there = _stream(clue.a, draw_a), _stream(clue.b, draw_b)
     places = {index: place for place, index in enumerate(there[:-1])}
-    seeds = _detail(clue.a, draw_a, "seed"), _detail(clue.b, draw_b, "seed")  # others belong to other generators
+    seeds = clue.a.detail_at(draw_a, "seed"), clue.b.detail_at(draw_b, "seed")  # others belong to other generators
     for place in reversed(range(len(here) - 1)):
         index, partner = here[place], clue.matching.side_a.partners[here[place]]
-        is_comparable = partner in places and _detail(clue.a, index, "seed") in seeds
+        is_comparable = partner in places and clue.a.detail_at(index, "seed") in seeds
         if is_comparable and eq(*_states(clue, (index, partner))):
             return here[place + 1 :], there[places[partner] + 1 :]
     return None
@@ -190,9 +186,9 @@ def _since_in_step(clue: Clue, draw_a: int, draw_b: int) -> tuple[list[int], lis
 
 def _seedings(side: Side, draws: list[int], other: Side, others: list[int]) -> list[int]:
     """Those that were the first after a line set their generator, unless it was then put back in step."""
-    states, seed = {_detail(other, index, "generator") for index in others}, _detail(side, draws[-1], "seed")
-    astray = takewhile(lambda index: _detail(side, index, "generator") not in states, reversed(draws))
-    return [i for i in astray if _detail(side, i, "seeded_at") is not None and _detail(side, i, "seed") == seed]
+    states, seed = {other.detail_at(index, "generator") for index in others}, side.detail_at(draws[-1], "seed")
+    astray = takewhile(lambda index: side.detail_at(index, "generator") not in states, reversed(draws))
+    return [i for i in astray if side.detail_at(i, "seeded_at") is not None and side.detail_at(i, "seed") == seed]
 
 
 def _reseeding(clue: Clue, draw_a: int, draw_b: int) -> Diagnosis | None:
@@ -206,8 +202,8 @@ def _reseeding(clue: Clue, draw_a: int, draw_b: int) -> Diagnosis | None:
         return None
     position = len(seedings[1]) > len(seedings[0])
     side, index = clue.sides[position], seedings[position][0]  # the latest, which overrides the others
-    seed, other_seed = (_detail(each, draws[-1], "seed") for each, draws in zip(clue.sides, since))
-    reason = Reseeded(side, None if seed == other_seed else _detail(side, index, "seed"))
+    seed, other_seed = (each.detail_at(draws[-1], "seed") for each, draws in zip(clue.sides, since))
+    reason = Reseeded(side, None if seed == other_seed else side.detail_at(index, "seed"))
     # A state that is restored may have gone astray at one of the side's earlier draws.
     is_certain = seed != other_seed or index == since[position][0]
     return Diagnosis(reason, clue.excess, Pointer((side, index), None, is_certain, side.site_in(index, "seeded_at")))

@@ -145,9 +145,12 @@ class Side:
     def detail(self, key: str) -> Argument:
         return (self.operation.details or {}).get(key)
 
+    def detail_at(self, index: int, key: str) -> Argument:
+        return (self.recording[index].details or {}).get(key)
+
     def site_in(self, index: int, key: str) -> Site | None:
         """The site that a detail of an operation names."""
-        number, sites = (self.recording[index].details or {}).get(key), self.recording.sites
+        number, sites = self.detail_at(index, key), self.recording.sites
         return sites[number] if type(number) is int and 0 <= number < len(sites) else None
 
     def input_summary(self, position: int) -> Summary:

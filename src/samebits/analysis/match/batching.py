@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from samebits.analysis import measure
-from samebits.analysis.match.voting import Shape, Tokens, call_and_place, elect, first_rows
+from samebits.analysis.match.voting import Shape, Tokens, call_and_place, elect
 from samebits.analysis.measure import Measure, RowMap, Way
-from samebits.analysis.trace.trace import Indices, Trace
+from samebits.analysis.trace.trace import Indices, Trace, starts_of
 from samebits.numerics import CLEAR, GROSS, NOTICEABLE, tolerance_for
 from samebits.operators import COUNTERS, LOOKUPS, PRODUCTS
 from samebits.recording.rows import SUMS, row_count
@@ -225,7 +225,7 @@ class Batching:
         for side, (calls, lengths) in enumerate(zip(tokens.shape, tokens.lengths)):
             counts.append(tuple(count // max(1, length) for count, length in zip(calls, lengths)))
             call, sample, _ = tokens.places(side, tokens.rows[side])
-            samples.append(first_rows(counts[-1])[call] + sample)
+            samples.append(starts_of(counts[-1])[call] + sample)
         pairs = np.unique(np.stack(samples), axis=1)
         # A packed sequence, or one that a cache feeds token by token, is no single sample of the other run.
         is_one_to_one = len(set(pairs[0])) == len(set(pairs[1])) == pairs.shape[1]
@@ -255,7 +255,7 @@ def _swapped(trace: Trace, values: Values, rows: Indices) -> Indices:
     counts, shapes = Batching.counts_of(trace, values), (trace.recording.layout_of(value).shape for value in values)
     call, place = call_and_place(rows, counts)
     first, second = np.array([shape[:2] if len(shape) == 3 else (1, 1) for shape in shapes])[call].T
-    swapped: Indices = first_rows(counts)[call] + place % first * second + place // first
+    swapped: Indices = starts_of(counts)[call] + place % first * second + place // first
     return swapped
 
 
@@ -298,5 +298,5 @@ def _by_position(tokens: Tokens, shape: Shape) -> RowMap | None:
         if counts not in (lengths, calls) or 0 in counts:
             return None
         call, _, position = tokens.places(side, rows)
-        sides.append(rows if counts == calls else first_rows(counts)[call] + position)
+        sides.append(rows if counts == calls else starts_of(counts)[call] + position)
     return RowMap(*sides)

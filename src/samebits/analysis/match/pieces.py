@@ -13,7 +13,7 @@ from samebits.analysis.match.batching import Batching
 from samebits.analysis.match.matching import Group, Matching
 from samebits.analysis.trace import places
 from samebits.analysis.trace.trace import Trace
-from samebits.operators import MATRIX_PRODUCTS, SIZED_BY_DATA, kind_of
+from samebits.operators import MATRIX_PRODUCTS, SIZED_BY_DATA
 
 Calls = tuple[list[int], list[int]]  # of one operation, in each run
 
@@ -83,9 +83,7 @@ def _tokens(matching: Matching) -> list[list[int]]:
 def _weight_names(trace: Trace) -> dict[int, str]:
     """For each product that applies a parameter."""
     recording, found = trace.recording, {}
-    for index in recording.indices_named(
-        *(name for name in recording.names if kind_of(name).family in MATRIX_PRODUCTS)
-    ):
+    for index in trace.indices_where(lambda kind: kind.family in MATRIX_PRODUCTS):
         for weight in map(trace.origins.__getitem__, recording.reads_at(index)[-1:]):
             if name := trace.parameters.get(trace.weights.get(weight, weight)):
                 found[index] = name

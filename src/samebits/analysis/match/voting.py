@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from samebits.analysis.measure import Reals, RowMap
-from samebits.analysis.trace.trace import Indices
+from samebits.analysis.trace.trace import Indices, starts_of
 from samebits.numerics import CLEAR
 
 Shape = tuple[tuple[int, ...], tuple[int, ...]]  # the number of rows in each call, on each side
@@ -64,7 +64,7 @@ def _orders(calls: Sequence[int], second_axes: Sequence[int]) -> list[_Order]:
     found = [_Order(np.arange(sum(calls)))]
     if 0 in calls or 0 in second_axes or any(count % length for count, length in zip(calls, second_axes)):
         return found
-    parts = [part.reshape(-1, n) for part, n in zip(np.split(found[0].rows, first_rows(calls)[1:-1]), second_axes)]
+    parts = [part.reshape(-1, n) for part, n in zip(np.split(found[0].rows, starts_of(calls)[1:-1]), second_axes)]
     for is_time_first, by_sample in enumerate((parts, [part.T for part in parts])):
         if len({len(part) for part in by_sample}) == 1:
             rows = np.concatenate(by_sample, axis=1).ravel()
@@ -137,12 +137,8 @@ def _nominated(sums: list[tuple[Reals, Reals]], agreement: float) -> tuple[Indic
     return few_rows, many_rows
 
 
-def first_rows(counts: Sequence[int]) -> Indices:
-    return np.cumsum([0, *counts])
-
-
 def call_and_place(rows: Indices, counts: Sequence[int]) -> tuple[Indices, Indices]:
     """For rows of tensors laid end to end: which tensor each is in, and which row of that."""
-    starts = first_rows(counts)
+    starts = starts_of(counts)
     call = np.searchsorted(starts, rows, "right") - 1
     return call, rows - starts[call]

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 
 from samebits.analysis.trace import views
 from samebits.recording.reader import Recording
-from samebits.recording.records import Read
 
 _Source = tuple[int, range | None]  # a value, and the memory that is read if it is of a buffer written in parts
 
@@ -21,7 +20,7 @@ def walk_back(
             continue
         seen.add((value, memory))
         rest = recording.value_rests[value]
-        written = _written(recording, value) if memory is not None and rest >= 0 else None
+        written = views.extent_written(recording, value) if memory is not None and rest >= 0 else None
         if (
             written is not None
             and memory is not None
@@ -35,10 +34,6 @@ def walk_back(
         is_covered = written is not None and written == memory and len(written) == recording.layout_of(value).size
         if is_open[value] and not is_covered:
             waiting.append((rest, memory))
-
-
-def _written(recording: Recording, value: int) -> range:
-    return views.extent(recording, Read(value, recording.value_layouts[value], recording.value_offsets[value]))
 
 
 def _operands(recording: Recording, index: int) -> list[_Source]:

@@ -35,9 +35,9 @@ def column(values: "Sequence[int] | array[int] | NDArray[np.integer]") -> Indice
     return np.asarray(values, np.int64)
 
 
-def starts_of(counts: Indices) -> Indices:
+def starts_of(counts: Indices | Sequence[int]) -> Indices:
     """Of pieces that are laid end to end, and one past the end: 2, 3 give 0, 2, 5."""
-    return np.concatenate([[0], np.cumsum(counts)])
+    return np.concatenate([[0], np.cumsum(column(counts))])
 
 
 def ranges(starts: Indices, counts: Indices) -> Indices:
@@ -71,7 +71,7 @@ class Trace:
         # A hash does not tell how many zeros a tensor ends with.
         hashes = column(recording.value_hashes) ^ self._size_column[column(recording.value_layouts)]
         self.hashes = array("q", hashes.tobytes())
-        self.collectives = recording.indices_named(*(name for name in recording.names if kind_of(name).is_collective))
+        self.collectives = self.indices_where(lambda kind: kind.is_collective)
         self.recomputed_sites = self._recomputed_sites()
         self.origins = self._origins()
         self.parameters = self._parameters()
@@ -98,6 +98,9 @@ class Trace:
         """In the one that did most of the work, unless the job has ranks."""
         recording = self.recording
         return len(self.job.ranks) < 2 and (not isinstance(recording, Merged) or recording.is_main_at(index))
+
+    def indices_where(self, is_wanted: Callable[[Kind], bool]) -> list[int]:
+        return self.recording.indices_named(*itertools.compress(self.recording.names, map(is_wanted, self.kinds)))
 
     def size_of(self, value: int) -> int:
         return self.sizes[self.recording.value_layouts[value]]
@@ -144,6 +147,11 @@ class Trace:
         kind = self.kind_at(index)
         return not (kind.is_source or kind.is_result or kind.family == "copy") and bool(self.recording.reads_at(index))
 
+    def changes_nothing(self, index: int) -> bool:
+        """Whether it gives back one of its operands."""
+        operands = {self.hashes[value] for value in self.recording.reads_at(index) if value >= 0}
+        return any(self.hashes[value] in operands for value in self.recording.values_at(index)[:1])
+
     def is_stored(self, value: int) -> bool:
         """Data or a weight, as opposed to what the program computes from them."""
         origin = self.origins[value]
@@ -180,8 +188,8 @@ class Trace:
 
     @cached_property
     def _after_a_layer(self) -> bytearray:
-        recording, flags = self.recording, bytearray(len(self.recording))
-        for index in recording.indices_named(*(name for name in recording.names if kind_of(name).is_weighted)):
+        flags = bytearray(len(self.recording))
+        for index in self.indices_where(lambda kind: kind.is_weighted):
             flags[index] = not self._gives_only_indices(index)
         for maker, user in self.dataflow():
             if flags[maker]:
@@ -279,7 +287,7 @@ class Trace:
         """For each value, the one that it is a copy or a cast of, or itself."""
         recording = self.recording
         origins = array("q", np.arange(len(recording.producers), dtype=np.int64).tobytes())
-        for index in recording.indices_named(*(name for name in recording.names if kind_of(name).family == "copy")):
+        for index in self.indices_where(lambda kind: kind.family == "copy"):
             reads, values = recording.reads_at(index), recording.values_at(index)
             if len(reads) == len(values) == 1 and reads[0] >= 0:
                 origins[values[0]] = origins[reads[0]]

@@ -105,13 +105,14 @@ def extent(recording: Recording, read: Read) -> range:
     return range(read.offset, read.offset + 1 + sum((n - 1) * stride for n, stride in zip(view.shape, view.strides)))
 
 
+def extent_written(recording: Recording, value: int) -> range:
+    return extent(recording, Read(value, recording.value_layouts[value], recording.value_offsets[value]))
+
+
 def elements_taken(recording: Recording, read: Read) -> NDArray[np.bool_] | None:
     """For each element of the value, in logical order, whether the read takes it. None if that is not known."""
     view, whole = recording.layouts[read.layout], recording.layout_of(read.value)
-    memory = extent(
-        recording, Read(read.value, recording.value_layouts[read.value], recording.value_offsets[read.value])
-    )
-    own = extent(recording, read)
+    memory, own = extent_written(recording, read.value), extent(recording, read)
     is_inside = memory.start <= own.start and own.stop <= memory.stop and len(memory) <= _MOST_MARKED
     if view.dtype != whole.dtype or not view.size or not is_inside:
         return None

@@ -45,8 +45,7 @@ def _paired(graph: Graph, here: Sequence[int | None], there: Sequence[int | None
 
 def _layers(side: MatchSide) -> dict[Hashable, list[_Layer]]:
     trace, found = side.trace, collections.defaultdict(list)
-    names = (name for name, kind in zip(trace.recording.names, trace.kinds) if kind.family in PRODUCTS)
-    for index in trace.recording.indices_named(*names):
+    for index in trace.indices_where(lambda kind: kind.family in PRODUCTS):
         if trace.levels[index] and (layer := _layer_at(side, index)) is not None:
             for matrix in layer.matrices:
                 found[matrix].append(layer)

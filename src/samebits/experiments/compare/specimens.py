@@ -9,7 +9,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from samebits.analysis.explain.graph import Graph
-from samebits.analysis.trace.trace import Indices
+from samebits.analysis.trace.trace import Indices, starts_of
 from samebits.experiments.compare.arrangement import Arranger, Order, distance_between, magnitude_of
 from samebits.experiments.compare.plan import COMPLEX, REAL, Swap, Tap, kept_file
 from samebits.experiments.compare.taps import Exchange, Pair, Route, line_in_b
@@ -112,7 +112,7 @@ class Specimens:
         return found
 
     def _swaps_of(self, pair: Pair, route: Route) -> list[Swap]:
-        starts = np.cumsum([0, *map(self._graph.b.size_of, pair.values_b)]).tolist()
+        starts = starts_of([*map(self._graph.b.size_of, pair.values_b)]).tolist()
         if pair not in self._places and not pair.is_in_order:
             self.look(pair)
         if pair not in self._places and (hint := self._hint(pair)) is not None:

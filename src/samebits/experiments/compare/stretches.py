@@ -156,9 +156,9 @@ class Stretches:
                 found.update(_back_to(trace, value, lambda index: is_a_layer(trace, index)))
             if not end.is_uneven:
                 found.update(self._since_rows_were_even(side, value))
-            if _changes_nothing(trace, index := trace.recording.producers[value]) or 0 < len(reordered) < len(starts):
+            if trace.changes_nothing(index := trace.recording.producers[value]) or 0 < len(reordered) < len(starts):
                 found.add(index)
-        if trace.is_computation(last := max(walk.operations)) and _changes_nothing(trace, last):
+        if trace.is_computation(last := max(walk.operations)) and trace.changes_nothing(last):
             found.update(filter(trace.is_computation, trace.readers_of(trace.recording.first_values[last])))
         return tuple(sorted(found, reverse=True))
 
@@ -217,11 +217,6 @@ def _shifts(trace: Trace, operations: Iterable[int]) -> bool:
     )
 
 
-def _changes_nothing(trace: Trace, index: int) -> bool:
-    operands = {trace.hashes[value] for value in trace.recording.reads_at(index) if value >= 0}
-    return any(trace.hashes[value] in operands for value in trace.recording.values_at(index)[:1])
-
-
 def _depth(trace: Trace, operations: Iterable[int]) -> int:
     """The most products with weights that follow one another."""
     recording = trace.recording
@@ -248,7 +243,7 @@ def only_picks(graph: Graph, stretch: Stretch) -> bool:
     """Whether b computes nothing here but takes a part of what agrees, or joins such parts."""
     b = graph.b
     computations = filter(b.is_computation, stretch.span.operations_b)
-    return all(b.kind_at(index).family in _MOVERS or _changes_nothing(b, index) for index in computations)
+    return all(b.kind_at(index).family in _MOVERS or b.changes_nothing(index) for index in computations)
 
 
 def _lines(trace: Trace, operations: Iterable[int]) -> frozenset[Hashable]:

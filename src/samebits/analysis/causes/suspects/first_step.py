@@ -18,10 +18,10 @@ from samebits.operators import (
 def first_step(stretch: Stretch, side: Side) -> int | None:
     """All before it is known to agree."""
     steps, other = stretch.likelier_steps(side), stretch.clue.other(side)
-    theirs = {other.run.kind_at(i).family for i in stretch.steps[other] if not changes_nothing(other, i)}
+    theirs = {other.run.kind_at(i).family for i in stretch.steps[other] if not other.run.changes_nothing(i)}
     computing = [index for index in steps if not _only_moves(side, index, theirs)]
     # A factor would have shown among the constants.
-    telling = [index for index in computing if not is_a_scaling(side, index) and not changes_nothing(side, index)]
+    telling = [index for index in computing if not is_a_scaling(side, index) and not side.run.changes_nothing(index)]
     if (rescaled := _rescaled_parameter(stretch, side)) is not None:
         return rescaled
     if telling and _begins_an_attention(side, telling[0]):
@@ -54,7 +54,7 @@ def _rescaled_parameter(stretch: Stretch, side: Side) -> int | None:
     """A factor on a parameter that the other side's layer takes as it is."""
     other = stretch.clue.other(side)
     plain = {other.run.hashes[v] for index in other.main_path for v in other.recording.reads_at(index) if v >= 0}
-    scalings = (i for i in stretch.steps_on_weights(side) if is_a_scaling(side, i) and not changes_nothing(side, i))
+    scalings = (i for i in stretch.steps_on_weights(side) if is_a_scaling(side, i) and not side.run.changes_nothing(i))
     operands = ((index, side.recording.reads_at(index)[0]) for index in scalings)
     return next((i for i, value in operands if side.run.is_stored(value) and side.run.hashes[value] in plain), None)
 
@@ -86,8 +86,3 @@ def _only_moves(side: Side, index: int, theirs: set[str]) -> bool:
 
 def is_a_scaling(side: Side, index: int) -> bool:
     return side.run.kind_at(index).family in ("mul", "div") and len(side.recording.reads_at(index)) == 1
-
-
-def changes_nothing(side: Side, index: int) -> bool:
-    operands = {side.run.hashes[value] for value in side.recording.reads_at(index) if value >= 0}
-    return side.run.hashes[side.recording.first_values[index]] in operands

@@ -2,7 +2,7 @@
 
 from samebits.analysis.causes import masks
 from samebits.analysis.causes.side import Side
-from samebits.analysis.causes.suspects.first_step import changes_nothing, is_a_scaling
+from samebits.analysis.causes.suspects.first_step import is_a_scaling
 from samebits.analysis.causes.suspects.hints import (
     ChangesNothing,
     LoneFunction,
@@ -66,7 +66,7 @@ def _lone_function(stretch: Stretch, side: Side) -> int | None:
         kind = side.run.kind_at(index)
         is_spelt_out = bool(PARTS.get(kind.family, frozenset()) & called) and len(other.computations) > 1
         is_plain = kind.is_arithmetic or kind.family in PRODUCTS | REARRANGES | IN_ANY_FORMULA
-        if not (is_plain or is_spelt_out or kind.family in theirs or changes_nothing(side, index)):
+        if not (is_plain or is_spelt_out or kind.family in theirs or side.run.changes_nothing(index)):
             return index
     return None
 
@@ -79,7 +79,7 @@ def without_effect(stretch: Stretch) -> Picks | None:
             map(side.run.is_activation, side.lone_starts)
         ):
             readers = filter(side.run.is_computation, side.run.readers_of(side.value))
-            if (index := next((each for each in readers if changes_nothing(side, each)), None)) is not None:
+            if (index := next((each for each in readers if side.run.changes_nothing(each)), None)) is not None:
                 return Picks({side: index}, ChangesNothing(side, index))
     return None
 
